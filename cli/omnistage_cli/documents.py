@@ -1,10 +1,12 @@
 """Reads YAML as kubectl does, and remembers the line of each field."""
 
 import json
+import math
 import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +29,13 @@ class Document:
 
     def describe(self, problem: Problem) -> str:
         return f"{self.file}:{self._line(problem.path)}: {problem}"
+
+    def warnings(self) -> Iterator[str]:
+        """To other readers of YAML, vLLM-Omni's among them, a bare y or n is a string."""
+        for node in _scalars(self.node):
+            if not node.style and (truth := {"y": "true", "n": "false"}.get(node.value.lower())):
+                cause = f"kubectl reads {node.value} as {truth}, even as a key"
+                yield f"{self.file}:{node.start_mark.line + 1}: {cause}. Put it in quotes."
 
     def _line(self, path: str) -> int:
         """Of the deepest part of `path` that is written."""
@@ -62,7 +71,7 @@ class _Loader(yaml.SafeLoader):
         if ":" in value or tag in (f"{_TAG}timestamp", f"{_TAG}value"):
             return f"{_TAG}str"
         is_float = re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+", value)
-        return f"{_TAG}float" if is_float else tag
+        return f"{_TAG}float" if is_float and math.isfinite(float(value)) else tag
 
 
 def read_documents(path: Path) -> list[Document]:
@@ -115,6 +124,14 @@ def _objects(file: str, data: Any, node: yaml.Node) -> Iterator[Document]:
             yield from _objects(file, item, item_node)
     else:
         yield Document(file, data, node)
+
+
+def _scalars(node: yaml.Node) -> Iterator[yaml.ScalarNode]:
+    if isinstance(node, yaml.ScalarNode):
+        yield node
+    else:
+        for child in chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value:
+            yield from _scalars(child)
 
 
 def _entry(node: yaml.Node, key: str) -> tuple[yaml.Node, yaml.Node] | None:

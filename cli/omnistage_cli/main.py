@@ -27,11 +27,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Files = Annotated[list[Path], typer.Argument(help="Manifests, or - for standard input.")]
-Pools = Annotated[
-    list[Path] | None,
-    typer.Option(help="Your AcceleratorPools, as `kubectl get acceleratorpools -o yaml` prints."),
+Files = Annotated[
+    list[Path],
+    typer.Argument(help="OmniModels and any AcceleratorPools of your own. - is standard input."),
 ]
+CHART_IMAGE = "<images.runtime>"
+"""No registry can have this name, so pods that are made from it by mistake pull nothing."""
+RENDER_HEADING = f"""\
+# For reading: apply the OmniModel, and the operator makes these.
+# {CHART_IMAGE} stands for that value of the chart.
+"""
 
 
 @app.command()
@@ -66,36 +71,36 @@ def run(
 
 
 @app.command()
-def validate(files: Files, pools: Pools = None) -> None:
+def validate(files: Files) -> None:
     """Check manifests, with no cluster."""
     with _explaining():
-        manifests = _checked([*files, *(pools or ())])
-    for document, _ in (*manifests.pools, *manifests.models):
+        manifests = _checked(files)
+    for document in manifests.documents:
         typer.echo(f"{document.data['kind']} {document.data['metadata']['name']} is valid")
 
 
 @app.command()
-def render(files: Files, pools: Pools = None) -> None:
+def render(files: Files) -> None:
     """Print the objects that the operator would create."""
     from omnistage_operator.render import render_model
 
     with _explaining():
-        manifests = _checked([*files, *(pools or ())])
+        manifests = _checked(files)
         if not manifests.models:
             raise ManifestError(f"{', '.join(map(str, files))}: no OmniModel found")
         known = [pool.manifest() for pool in manifests.known_pools().values()]
         objects = []
         for document, _ in manifests.models:
             try:
-                objects += render_model(document.data, known)
+                objects += render_model(document.data, known, CHART_IMAGE)
             except ValueError as error:
                 raise ManifestError(f"{document.file}: {error}") from error
-    typer.echo(as_yaml(objects), nl=False)
+    typer.echo(RENDER_HEADING + as_yaml(objects), nl=False)
 
 
 def _checked(paths: list[Path]) -> Manifests:
     manifests = read_manifests(paths)
-    for warning in manifests.check_pools():
+    for warning in manifests.check():
         typer.secho(f"warning: {warning}", fg="yellow", err=True)
     return manifests
 

@@ -18,23 +18,27 @@ class Manifests:
     models: list[tuple[Document, OmniModel]] = field(default_factory=list)
     pools: list[tuple[Document, AcceleratorPool]] = field(default_factory=list)
 
+    @property
+    def documents(self) -> list[Document]:
+        return [document for document, _ in (*self.pools, *self.models)]
+
     def known_pools(self) -> dict[str, AcceleratorPool]:
         """The chart's, unless the files have one of the same name."""
         pools = [*read_manifests([CHART_POOLS]).pools, *self.pools]
         return {pool.metadata.name: pool for _, pool in pools}
 
-    def check_pools(self) -> list[str]:
-        """Refuses a stage that fits no pool. Returns a warning for each unknown pool."""
+    def check(self) -> list[str]:
+        """Refuses a stage that fits no pool. Returns warnings, as of each unknown pool."""
         known = {name: pool.spec for name, pool in self.known_pools().items()}
         errors: list[str] = []
-        warnings = []
+        warnings = [warning for document in self.documents for warning in document.warnings()]
         for document, model in self.models:
             assumed = dict(known)
             for index, stage in enumerate(model.spec.stages):
                 for name in (name for name in stage.pools if name not in known):
                     assumed[name] = AcceleratorPoolSpec()
                     cause = f"{name!r} is not a pool of the chart or of these files"
-                    cure = f"{suggest(name, known)} Or check against it with --pools."
+                    cure = f"{suggest(name, known)} Or also give the file that has it."
                     problem = Problem(f"spec.stages[{index}].pools", cause, cure)
                     warnings.append(document.describe(problem))
             errors += map(document.describe, pool_problems(model.spec, assumed))
@@ -52,10 +56,10 @@ def read_manifests(paths: Sequence[Path]) -> Manifests:
             _add(manifests, document)
         except InvalidError as error:
             errors += map(document.describe, error.problems)
-    errors += _repeats(document for document, _ in [*manifests.models, *manifests.pools])
+    errors += _repeats(manifests.documents)
     if errors:
         raise ManifestError("\n".join(errors))
-    if not manifests.models and not manifests.pools:
+    if not manifests.documents:
         raise ManifestError(f"{', '.join(map(str, paths))}: no OmniModel or AcceleratorPool found")
     return manifests
 

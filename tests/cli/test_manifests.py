@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import yaml
@@ -64,8 +65,21 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(file, tmp_path, content
 
 
 def test_scalars_mean_what_they_do_to_kubectl(file, tmp_path):
-    (document,) = read_documents(tmp_path / file("{a: 2026-01-02, b: 12:30, c: 1e-3, 4: '1e3'}"))
-    assert document.data == {"a": "2026-01-02", "b": "12:30", "c": 0.001, "4": "1e3"}
+    text = "{a: 2026-01-02, b: 12:30, c: 1e-3, 4: '1e3', d: 1234e567}"
+    (document,) = read_documents(tmp_path / file(text))
+    assert document.data == {
+        "a": "2026-01-02",
+        "b": "12:30",
+        "c": 0.001,
+        "4": "1e3",
+        "d": "1234e567",
+    }
+
+
+def test_a_letter_that_kubectl_takes_for_a_truth_is_warned_of(file):
+    result = omnistage("validate", file(CLEAN + "  readinessRequest: {body: {n: 1, a: 'y'}}"))
+    warning = "model.yaml:13: kubectl reads n as false, even as a key. Put it in quotes."
+    assert (result.exit_code, result.stderr) == (0, f"warning: {warning}\n")
 
 
 @pytest.mark.parametrize(
@@ -111,7 +125,7 @@ def test_pools_are_the_charts_unless_you_give_your_own(file):
     large = file(CLEAN + "      pools: [l4]\n      deviceMemory: 30Gi\n")
     assert "l4 has 22Gi a device, and 30Gi is needed" in omnistage("validate", large).stderr
     pools = file(POOL + "spec: {deviceMemory: 48Gi}", "pools.yaml")
-    assert omnistage("validate", large, "--pools", pools).exit_code == 0
+    assert omnistage("validate", large, pools).exit_code == 0
 
 
 def test_a_pool_that_only_a_cluster_could_know_warns_but_cannot_be_rendered(file):
@@ -132,6 +146,12 @@ def test_render_prints_a_replica_set_on_the_first_pool(file):
         None,
         {"nvidia.com/gpu.product": "NVIDIA-L4"},
     ]
+
+
+def test_render_names_no_image_that_the_manifest_does_not(file):
+    printed = omnistage("render", file(CLEAN + "      image: mine:1\n")).stdout
+    assert set(re.findall(r" image: (.*)", printed)) == {"mine:1", "<images.runtime>"}
+    assert "# <images.runtime> stands for" in printed
 
 
 def test_run_asks_which_of_several_models(file):
