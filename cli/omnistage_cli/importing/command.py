@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from omnistage_api.problems import InvalidError, suggest
-from omnistage_api.resources import GROUP
+from omnistage_api.resources import API_VERSION
 from omnistage_api.validation import parse_model
 from omnistage_cli.documents import ManifestError
 from omnistage_cli.importing.conversion import PLATFORMS, Choices, Conversion
@@ -77,7 +77,7 @@ def _name_for(model: str) -> str:
 def _manifest(name: str, model: str, stages: list[dict[str, Any]]) -> dict[str, Any]:
     """vLLM-Omni's clients ask for a model by its checkpoint, so that name is served too."""
     return {
-        "apiVersion": f"{GROUP}/v1alpha1",
+        "apiVersion": API_VERSION,
         "kind": "OmniModel",
         "metadata": {"name": name},
         "spec": {"model": model, "servedModelNames": [model], "stages": stages},

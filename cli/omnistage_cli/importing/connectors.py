@@ -15,10 +15,6 @@ TRANSPORT_KEYS = frozenset({
 """The keys of `extra` that set up one of upstream's transports. The others are the model's."""
 
 
-class ConnectorError(ValueError):
-    """An edge names a connector or a stage that is not there."""
-
-
 def model_settings(
     stages: Sequence[Entry], named: Mapping[str, Entry]
 ) -> tuple[dict[int, Entry], list[str]]:
@@ -28,7 +24,7 @@ def model_settings(
     for target, reference in _edges(stages):
         connector = named.get(reference) if isinstance(reference, str) else reference
         if connector is None:
-            raise ConnectorError(
+            raise ValueError(
                 f"the edge into stage {target} uses the connector {reference!r}, which is not "
                 "defined. Add it under connectors."
             )
@@ -53,7 +49,7 @@ def _edges(stages: Sequence[Entry]) -> Iterator[tuple[int, str | Entry]]:
             ends = {f"{prefix}_stage_{other}": other for other in range(len(stages))}
             for key, reference in (stage.get(field) or {}).items():
                 if key not in ends:
-                    raise ConnectorError(
+                    raise ValueError(
                         f"{field} of stage {id} has {key!r}, which names no stage of this file. "
                         f"Use one of: {', '.join(ends)}."
                     )

@@ -85,7 +85,8 @@ class Conversion:
         first = next(iter(needs.values()))
         is_host = self._layout.hosts[id] == id
         fields: Entry = {}
-        if is_host and any(need["devices"] for need in needs.values()):
+        on_cpus = not any(need["devices"] for need in needs.values())
+        if is_host and not on_cpus:
             fields["pools"] = list(needs)
             if first["devices"] != 1:
                 fields["devices"] = first["devices"]
@@ -101,7 +102,6 @@ class Conversion:
             if env := [variable for variable in need["env"] if variable not in common]:
                 own["env"] = env
             overrides[pool] = own if is_host else {k: v for k, v in own.items() if k == "options"}
-        on_cpus = not any(need["devices"] for need in needs.values())
         overrides = {pool: own for pool, own in overrides.items() if own and not on_cpus}
         return fields | _present({"options": options, "poolOverrides": overrides})
 

@@ -11,10 +11,6 @@ Replicas = tuple[tuple[int, ...], ...]
 """The devices of each replica of a stage."""
 
 
-class LayoutError(ValueError):
-    """vLLM-Omni would refuse these devices too."""
-
-
 @dataclass(frozen=True)
 class Layout:
     groups: int
@@ -35,8 +31,8 @@ def place(id: int, stage: Mapping[str, Any]) -> Replicas:
         return (tuple(ids),) * count
     if len(ids) == width:
         return tuple(tuple(n + replica * width for n in ids) for replica in range(count))
-    if len(ids) % count:
-        raise LayoutError(
+    if len(ids) % count:  # vLLM-Omni refuses it too
+        raise ValueError(
             f"stage {id} has {count} replicas of {width} device(s) each, and lists {len(ids)}. "
             f"List {width} or {width * count} in devices."
         )
