@@ -55,3 +55,11 @@ spec:
           codec_chunk_frames: 15
           codec_left_context_frames: 25
           codec_vocab_size: 6561
+  # Not from the deploy file. CosyVoice3 refuses text that comes with no voice to copy, so only
+  # this request tries its stages. Put in a few seconds of speech, and the words that it holds.
+  readinessRequest:
+    path: /v1/audio/speech
+    body:
+      input: Hello.
+      ref_audio: data:audio/wav;base64,YOUR-RECORDING
+      ref_text: YOUR-TRANSCRIPT

@@ -7,7 +7,7 @@ spec:
   model: black-forest-labs/FLUX.1-dev
   servedModelNames: [black-forest-labs/FLUX.1-dev]
   hub:
-    tokenSecret: hub-token    # the model is gated
+    tokenSecret: hugging-face    # a Secret of yours, with the key `token`: the model is gated
   stages:
     - name: diffusion
       engine: vllm-omni
