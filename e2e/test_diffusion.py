@@ -1,6 +1,6 @@
 """A diffusers pipeline in three pods."""
 
-from e2e.manifests import omnimodel
+from e2e.manifests import ONE_MASTER, omnimodel
 from tests.diffusion.checkpoints import build
 from tests.diffusion.client import pictures
 from tests.diffusion.plain import distance, plain
@@ -13,8 +13,8 @@ def test_three_pods_draw_what_the_plain_pipeline_draws(deploy, cluster, tmp_path
             {"name": "encode", "engine": "diffusers-encoder"},
             {"name": "denoise", "engine": "diffusers-denoiser"},
             {"name": "decode", "engine": "diffusers-decoder"},
-            model=str(cluster.share(folder, "flux-tiny")),
-            master={"replicas": 1},
+            model=cluster.share(folder, "flux-tiny"),
+            master=ONE_MASTER,
         )
     )
     assert len(model.pods()) == 3

@@ -3,7 +3,7 @@
 import pytest
 
 from e2e.kubectl import name_of, node_of
-from e2e.manifests import omnimodel, on_nodes, stage
+from e2e.manifests import ONE_MASTER, omnimodel, on_nodes, stage
 from e2e.shell import until
 
 UNITS = ("a", "b", "c")
@@ -20,7 +20,7 @@ def deploy_pairs(deploy, nodes, master):
 
 
 def test_a_stream_outlives_a_deleted_pod_of_each_stage(cluster, deploy, kubectl):
-    model = deploy_pairs(deploy, cluster.nodes[1:], master={"replicas": 1})
+    model = deploy_pairs(deploy, cluster.nodes[1:], master=ONE_MASTER)
     stream = model.stream(words=400, gated=True)
     stream.wait_for_output()
 

@@ -14,7 +14,7 @@ from tests.qwen.stages import FRAMES, PROMPTS, TOKENS
 def test_three_pods_say_what_stock_transformers_says(cluster, deploy, tmp_path):
     folder = write_qwen3(tmp_path)
     path = cluster.share(folder, "qwen3-omni-small")
-    model = deploy(omnimodel(*stages(FRAMES), model=str(path), master=ONE_MASTER))
+    model = deploy(omnimodel(*stages(FRAMES), model=path, master=ONE_MASTER))
     assert [len(model.pods(stage)) for stage in ("thinker", "talker", "code2wav")] == [1, 1, 1]
 
     stock = Stock(folder, torch.float32)

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from e2e.kubectl import name_of, node_of
+from e2e.kubectl import name_of, node_of, restarts
 from e2e.manifests import ONE_MASTER, omnimodel, on_nodes
 from e2e.shell import until
 from tests.diffusion.checkpoints import sdxl
@@ -29,7 +29,7 @@ def apart(cluster, **options):
 
 @pytest.mark.timeout(2 * START_SECONDS)
 def test_a_tensor_crosses_from_one_stages_pod_to_the_next(vllm_image, apply, cluster, tmp_path):
-    folder = str(cluster.share(write_checkpoint(tmp_path), "sketch-and-paint"))
+    folder = cluster.share(write_checkpoint(tmp_path), "sketch-and-paint")
     deploy = {"pipeline": NAME, "async_chunk": False, "dtype": "float32"}
     stages = apart(cluster, sketch={"deploy": deploy}, paint={"connector": {}})
     with_plugin = f"PYTHONPATH=$PYTHONPATH:{folder} exec python3 -m omnistage_runtime stage"
@@ -48,7 +48,7 @@ def test_a_group_serves_again_after_each_of_its_pods_is_killed(
 ):
     sdxl().save_pretrained(tmp_path)
     stages = apart(cluster, head=HEAD, worker={"stage_id": 0})
-    folder = str(cluster.share(tmp_path, "sdxl-tiny"))
+    folder = cluster.share(tmp_path, "sdxl-tiny")
     model = apply(omnimodel(*stages, model=folder, image=vllm_image, master=ONE_MASTER))
     model.wait_until_ready(START_SECONDS)
     assert len({node_of(pod) for pod in model.pods()}) == 2
@@ -76,10 +76,7 @@ def test_a_group_serves_again_after_each_of_its_pods_is_killed(
     for unit, other in (("worker", "head"), ("head", "worker")):
         (victim,), (survivor,) = model.pods(unit), model.pods(other)
         kubectl("delete", "pod", name_of(victim), "--grace-period=0", "--force")
-        until(lambda s=survivor, o=other: starts(model.pods(o)[0]) > starts(s), f"{other} to end")
+        before = restarts(survivor)
+        until(lambda o=other, n=before: restarts(model.pods(o)[0]) > n, f"{other} to end")
 
         assert all((picture == first).all() for picture in draw_on_both())
-
-
-def starts(pod):
-    return pod["status"]["containerStatuses"][0]["restartCount"]

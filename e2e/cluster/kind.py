@@ -55,15 +55,8 @@ class Kind(Cluster):
 
     def _build_images(self) -> None:
         for part, image in (("operator", self.operator_image), ("runtime", self.runtime_image)):
-            run(
-                "docker",
-                "build",
-                "-f",
-                CHECKOUT / f"docker/{part}.Dockerfile",
-                "-t",
-                image,
-                CHECKOUT,
-            )
+            dockerfile = CHECKOUT / f"docker/{part}.Dockerfile"
+            run("docker", "build", "-f", dockerfile, "-t", image, CHECKOUT)
         with_engines = (
             f"FROM {self.runtime_image}\nCOPY . /opt/e2e\n"
             f"ENV PYTHONPATH=/opt HF_ENDPOINT={MIRROR_URL}\n"

@@ -10,9 +10,7 @@ routes = web.RouteTableDef()
 
 
 def snapshot(request: web.Request) -> Path:
-    for folder in Path(sys.argv[1], request.match_info["owner"], request.match_info["model"]).glob(
-        "*"
-    ):
+    for folder in Path(sys.argv[1]).glob("{owner}/{model}/*".format_map(request.match_info)):
         return folder
     raise web.HTTPUnauthorized(headers={"X-Error-Code": "RepoNotFound"})
 
