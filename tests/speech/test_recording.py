@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from omnistage_runtime import Audio
-from omnistage_runtime.engines.recording import Recording, first_stretch, may_be_speech
+from omnistage_runtime.engines.lulls import first_stretch, may_be_speech
+from omnistage_runtime.recording import Recording
 
 RATE = 8000
 
@@ -34,6 +35,13 @@ def test_windows_hold_every_sample_and_end_in_pauses(pieces):
 def test_parts_may_differ_in_rate():
     [window] = windows(Audio(words(2, 44100), 44100), Audio(words(1), RATE))
     assert len(window) == 3 * RATE
+
+
+def test_a_sample_that_is_not_finite_spoils_no_other():
+    samples = words(1, 44100)
+    samples[[100, 200]] = np.nan, np.inf
+    [window] = windows(Audio(samples, 44100))
+    assert np.abs(window).max() < 1.2
 
 
 def test_only_a_window_is_read_ahead():

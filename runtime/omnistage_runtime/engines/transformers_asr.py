@@ -13,9 +13,10 @@ from omnistage_runtime.chunk import Chunk
 from omnistage_runtime.engine import Engine, EngineConfig, Request, RequestError
 from omnistage_runtime.engines.devices import choose_device, choose_dtype
 from omnistage_runtime.engines.hearing import Heard, Hints, Recogniser, Segment
+from omnistage_runtime.engines.lulls import first_stretch, may_be_speech
 from omnistage_runtime.engines.params import read_params
 from omnistage_runtime.engines.pretrained import fetch_checkpoint, load_model
-from omnistage_runtime.engines.recording import Recording, first_stretch, may_be_speech
+from omnistage_runtime.recording import Recording
 
 SHORT_SECONDS = 15
 """A recording as short as a spoken turn is decoded in one go. In a longer one, only timestamps

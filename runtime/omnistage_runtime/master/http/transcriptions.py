@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 from typing import IO, Annotated, Any, Literal
 
 import msgspec
@@ -129,9 +130,14 @@ def _params(body: TranscriptionBody) -> dict[str, Any]:
 
 def _pieces(file: IO[bytes], max_seconds: float) -> Iterator[Audio]:
     from omnistage_runtime.master.media.decoding import decode_audio
-    from omnistage_runtime.master.media.pcm import cut_at_pauses
+    from omnistage_runtime.recording import Recording
 
-    yield from cut_at_pauses(decode_audio(file, max_seconds, "file"), PIECE_SECONDS)
+    audio = decode_audio(file, max_seconds, "file")
+    first = next(audio)
+    recording = Recording(chain([first], audio), first.rate)
+    while len(window := recording.window(PIECE_SECONDS)):
+        recording.advance(len(window))
+        yield Audio(window, recording.rate)
 
 
 def _next_order(call: Call, order: Order, audio: Audio) -> Order:

@@ -10,7 +10,7 @@ from av.container import InputContainer
 
 from omnistage_runtime.chunk import Audio
 from omnistage_runtime.master.errors import ApiError
-from omnistage_runtime.master.media.pcm import Resampler
+from omnistage_runtime.resampler import Resampler
 
 MIN_RATE, MAX_RATE = 8_000, 48_000
 MAX_DAMAGED_PACKETS = 8
@@ -79,7 +79,7 @@ def _decode(container: InputContainer) -> Iterator[Audio]:
         for frame in chain(frames, [None]):
             for block in to_float.resample(frame):
                 channels = block.to_ndarray().reshape(-1, block.layout.nb_channels)
-                yield Audio(np.nan_to_num(channels.clip(-1, 1)).mean(axis=1), block.rate)
+                yield Audio(channels.clip(-1, 1).mean(axis=1), block.rate)
 
 
 def _at_one_rate(pieces: Iterator[Audio]) -> Iterator[Audio]:

@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from omnistage_runtime.chunk import Audio
-from omnistage_runtime.master.media.pcm import NO_SAMPLES, PCM_RATE, Resampler, to_int16
+from omnistage_runtime.master.media.pcm import PCM_RATE, to_int16
 from omnistage_runtime.master.media.telephone import LAWS, TELEPHONE_RATE, Law
+from omnistage_runtime.resampler import NO_SAMPLES, Resampler
 
 UNKNOWN_LENGTH = 0xFFFFFFFF
 

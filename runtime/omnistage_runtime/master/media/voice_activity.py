@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from omnistage_runtime.chunk import Audio
-from omnistage_runtime.master.media.pcm import Resampler
+from omnistage_runtime.resampler import Resampler
 
 FRAME_MS = 32
 _RATE = 16_000

@@ -7,9 +7,10 @@ import numpy as np
 from omnistage_runtime.chunk import Audio
 from omnistage_runtime.master.errors import ApiError
 from omnistage_runtime.master.http.realtime.settings import Input, TurnDetection
-from omnistage_runtime.master.media.pcm import PCM_RATE, Resampler, from_int16, to_int16
+from omnistage_runtime.master.media.pcm import PCM_RATE, from_int16, to_int16
 from omnistage_runtime.master.media.telephone import LAWS, TELEPHONE_RATE
 from omnistage_runtime.master.media.voice_activity import FRAME_MS, VoiceActivity
+from omnistage_runtime.resampler import Resampler
 
 MAX_TURN_MS = 600_000
 MIN_TURN_MS = 100
