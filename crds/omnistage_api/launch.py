@@ -61,6 +61,10 @@ class Addresses(Struct, frozen=True):
     admin: str
 
 
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
 class StageLaunch(Struct, frozen=True, kw_only=True, omit_defaults=True):
     name: str
     engine: str

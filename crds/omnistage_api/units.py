@@ -5,8 +5,6 @@ only what the user wrote, with inherited fields in and defaults out. Of the cata
 only on those defaults: to change one reloads the models that spell out its old or new value.
 """
 
-import hashlib
-import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +13,7 @@ from msgspec.structs import replace
 
 from omnistage_api import catalog
 from omnistage_api.control import Limits, Revision
+from omnistage_api.digest import digest
 from omnistage_api.graph import Kind, Stage
 from omnistage_api.launch import GroupStage, StageLaunch
 from omnistage_api.resources import AcceleratorPoolSpec, EnvVar, OmniModelSpec, StageSpec
@@ -64,8 +63,8 @@ class Unit:
     def revision(self) -> str:
         if is_grouped(self.model):
             members = [[u.name, u.per_head, _effective(u)] for u in units(self.model)]
-            return _digest([self.name, members, [stage.name for stage in self.model.stages]])
-        return _digest(_effective(self))
+            return digest([self.name, members, [stage.name for stage in self.model.stages]])
+        return digest(_effective(self))
 
     @property
     def per_head(self) -> int:
@@ -195,7 +194,7 @@ def revision(spec: OmniModelSpec) -> Revision:
         [s.name, s.after, *([sorted(s.takes), sorted(s.gives)] if s.tasks is None else [])]
         for s in stages
     ]
-    return Revision(name=_digest([revisions, edges]), stages=stages, units=revisions)
+    return Revision(name=digest([revisions, edges]), stages=stages, units=revisions)
 
 
 def limits(spec: OmniModelSpec) -> Limits:
@@ -245,7 +244,7 @@ def _launch(stage: StageSpec, pool: str, restart_token: str) -> StageLaunch:
     pin = None
     if stage.model and not is_path(stage.model):
         pin = f"{stage.model}@{stage.model_revision or 'main'}"
-        pin += f"#{_digest(restart_token)}" if restart_token else ""
+        pin += f"#{digest(restart_token)}" if restart_token else ""
     return StageLaunch(
         name=stage.name,
         engine=stage.engine,
@@ -301,10 +300,3 @@ def _effective_stage(stage: StageSpec) -> dict[str, Any]:
         for key, value in fields.items()
         if key not in {*_COUNTS, *_EDGES, "name", "image", "env"} and value != defaults.get(key)
     }
-
-
-def _digest(value: Any) -> str:
-    """Ten consonants: never a word, and never a number to a YAML parser."""
-    text = json.dumps(value, sort_keys=True, separators=(",", ":"))
-    digest = hashlib.sha256(text.encode()).digest()
-    return "".join("bcdfghjklmnpqrstvwxz"[byte % 20] for byte in digest[:10])

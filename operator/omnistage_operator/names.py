@@ -1,11 +1,9 @@
 """The names and labels of a model's children."""
 
-import hashlib
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import msgspec
-
+from omnistage_api.digest import digest
 from omnistage_api.resources import API_VERSION, GROUP
 
 Object = dict[str, Any]
@@ -28,12 +26,6 @@ EDITED_ANNOTATION = f"{GROUP}/edited-spec"
 FALLBACK_ANNOTATION = f"{GROUP}/fallback"
 
 SERVICE_PORT = 8000
-
-
-def digest(*parts: Any) -> str:
-    """Eight consonants: never a word, and never a number to a YAML parser."""
-    text = msgspec.json.encode(parts, order="deterministic")
-    return "".join("bcdfghjklmnpqrstvwxz"[byte % 20] for byte in hashlib.sha256(text).digest()[:8])
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from datetime import datetime
 import msgspec
 
 from omnistage_api.control import Table
-from omnistage_api.launch import PORTS_EXHAUSTED
+from omnistage_api.launch import PORTS_EXHAUSTED, join_address
 from omnistage_api.problems import InvalidError
 from omnistage_api.resources import AcceleratorPoolSpec, OmniModelSpec
 from omnistage_api.validation import parse_pool
@@ -150,9 +150,7 @@ def addresses(pods: Iterable[Object], now: float) -> list[Master]:
             # On a lost node a pod stays running for ever, but is neither ready nor in its grace.
             killed = each["metadata"].get("deletionTimestamp")
             awaited = now < _seconds(killed) if killed else _condition(each, "Ready", "True")
-            found.append(
-                Master(f"[{host}]:{port}" if ":" in host else f"{host}:{port}", bool(awaited))
-            )
+            found.append(Master(join_address(host, port), bool(awaited)))
     return found
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import msgspec
 
 from omnistage_api import units
+from omnistage_api.digest import digest
 from omnistage_api.resources import AcceleratorPoolSpec, OmniModelSpec
 from omnistage_api.validation import pool_problems
 from omnistage_operator.names import (
@@ -14,7 +15,6 @@ from omnistage_operator.names import (
     REVISION_LABEL,
     Object,
     Owner,
-    digest,
 )
 from omnistage_operator.objects.replicas import replica_pod
 from omnistage_operator.planning.state import Blueprint, FrozenUnit, Record, StalledError, Template
@@ -49,7 +49,7 @@ def freeze(
         frozen.append(
             FrozenUnit(
                 # With the retry token, so that a retry starts from pods that have never crashed.
-                id=digest(templates, spec.rollout.retry_token),
+                id=digest([msgspec.to_builtins(templates), spec.rollout.retry_token]),
                 name=unit.name,
                 revision=unit.revision,
                 templates=templates,

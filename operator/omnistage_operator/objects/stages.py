@@ -1,5 +1,6 @@
 """A unit's OmniStage, its ReplicaSets and its disruption budget."""
 
+from omnistage_api.digest import digest
 from omnistage_api.resources import API_VERSION
 from omnistage_operator.names import (
     FALLBACK_ANNOTATION,
@@ -9,7 +10,6 @@ from omnistage_operator.names import (
     Object,
     Owner,
     Role,
-    digest,
     owned_by,
 )
 from omnistage_operator.objects.pods import merge
@@ -26,7 +26,7 @@ def omni_stage(owner: Owner, unit: str, replicas: int) -> Object:
 
 
 def replica_set_name(owner: Owner, placement: Placement) -> str:
-    return f"{owner.name}-{placement.unit.name}-{digest(placement.unit.id, placement.pool)}"
+    return f"{owner.name}-{placement.unit.name}-{digest([placement.unit.id, placement.pool])}"
 
 
 def replica_set(owner: Owner, placement: Placement, stage_uid: str) -> Object:

@@ -6,9 +6,9 @@ from fractions import Fraction
 from msgspec.structs import replace
 
 from omnistage_api.control import Proof
+from omnistage_api.digest import digest
 from omnistage_api.launch import PORTS_EXHAUSTED
 from omnistage_api.resources import OmniModelSpec
-from omnistage_operator.names import digest
 from omnistage_operator.planning import obstacles
 from omnistage_operator.planning.revisions import attempt
 from omnistage_operator.planning.shift import ALL, NONE, Shift
@@ -33,14 +33,14 @@ def goal(record: Record, spec: OmniModelSpec, away: Record | None) -> Fraction:
 
 def proof(record: Record, spec: OmniModelSpec) -> Proof:
     request = spec.readiness_request
-    token = digest(record.name, record.progress.started, request and request.manifest())
+    token = digest([record.name, record.progress.started, request and request.manifest()])
     if request is None:
         return Proof(token=token)
     return Proof(token=token, path=request.path, body=request.body)
 
 
 def check_id(record: Record, spec: OmniModelSpec) -> str:
-    return digest(record.name, record.progress.started, spec.rollout.check)
+    return digest([record.name, record.progress.started, spec.rollout.check])
 
 
 def awaits_check(shift: Shift) -> bool:

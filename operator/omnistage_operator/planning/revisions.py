@@ -4,9 +4,11 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from omnistage_api.digest import digest
 from omnistage_api.resources import OmniModelSpec
-from omnistage_operator.names import digest
 from omnistage_operator.planning.state import Blueprint, FrozenUnit, Intent, Progress, Record, State
+
+_NO_RETRY = {"paused", "autoRollback"}
 
 
 def stable_of(records: Iterable[Record]) -> Record | None:
@@ -18,10 +20,7 @@ def stable_of(records: Iterable[Record]) -> Record | None:
 def attempt(spec: OmniModelSpec) -> str:
     """All that a revision can fail by, apart from its own stages."""
     rollout = {k: v for k, v in spec.rollout.manifest().items() if k not in _NO_RETRY}
-    return digest(rollout, spec.readiness_request and spec.readiness_request.manifest())
-
-
-_NO_RETRY = {"paused", "autoRollback"}
+    return digest([rollout, spec.readiness_request and spec.readiness_request.manifest()])
 
 
 def target_of(intent: Intent, state: State) -> Record:

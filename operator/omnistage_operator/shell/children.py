@@ -3,7 +3,8 @@
 from collections.abc import Awaitable, Collection, Sequence
 from typing import Any
 
-from omnistage_operator.names import MODEL_LABEL, UID_LABEL, Object, Owner, digest
+from omnistage_operator.names import MODEL_LABEL, UID_LABEL, Object, Owner
+from omnistage_operator.objects.revisions import encode
 from omnistage_operator.planning.state import StalledError
 from omnistage_operator.shell.kube import POD, ApiError, Kind, Kube
 from omnistage_operator.shell.memory import Reads
@@ -18,7 +19,7 @@ class Children:
         self.owner = owner
         self._kube = kube
         self._reads = reads
-        self._applied: dict[tuple[Kind, str], str] = {}
+        self._applied: dict[tuple[Kind, str], int] = {}
 
     async def all(self, kind: Kind) -> list[Object]:
         async def read() -> list[Object]:
@@ -130,8 +131,8 @@ def _owners(found: Object) -> set[str]:
     return {each["uid"] for each in found["metadata"].get("ownerReferences", [])}
 
 
-def _fingerprint(wanted: Object, live: Object) -> str:
+def _fingerprint(wanted: Object, live: Object) -> int:
     metadata = live["metadata"]
     # A generation, where the kind has one, does not move with the status.
     version = metadata.get("generation") or metadata["resourceVersion"]
-    return digest(wanted, metadata["uid"], version, metadata.get("labels"))
+    return hash(encode([wanted, metadata["uid"], version, metadata.get("labels")]))
