@@ -1,4 +1,7 @@
 import asyncio
+import gc
+import weakref
+from contextlib import suppress
 from dataclasses import dataclass
 
 import pytest
@@ -59,3 +62,29 @@ async def test_an_error_fails_only_its_own_request(batch, culprit):
     runs = (read(batch, name, 3) for name in ("before", culprit, "after"))
     before, error, after = await asyncio.gather(*runs, return_exceptions=True)
     assert (before, str(error), after) == ("321", culprit, "321")
+
+
+async def test_a_failed_request_holds_no_memory_that_the_others_need():
+    held, free = [], []
+
+    def step(rows):
+        free.append(all(activations() is None for activations in held))
+        activations = Countdown("activations", 0)
+        held.append(weakref.ref(activations))
+        if rows[0].name == "huge":
+            raise MemoryError
+        return ["."] * len(rows)
+
+    async def fails(row):
+        held_rows.append(weakref.ref(row))
+        with suppress(MemoryError):
+            await anext(batch.run(row))
+
+    batch, held_rows = Batch(step), []
+    gc.disable()  # a device's memory cannot wait for a collection
+    try:
+        await asyncio.gather(fails(Countdown("huge", 1)), read(batch, "small", 3))
+        assert all(free)
+        assert held_rows[0]() is None
+    finally:
+        gc.enable()

@@ -5,6 +5,7 @@ so nothing here needs a lock.
 """
 
 import asyncio
+import traceback
 from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, Protocol, TypeVar
@@ -49,6 +50,7 @@ class Batch(Generic[R]):
                 yield item
         finally:
             self._outputs.pop(row, None)
+            item = None  # an error refers to this frame, and the cycle would keep the row's cache
 
     async def _run_steps(self) -> None:
         loop = asyncio.get_running_loop()
@@ -62,8 +64,9 @@ class Batch(Generic[R]):
         try:
             return self._step(rows)
         except Exception as error:
-            if len(rows) == 1:
-                return [error]
+            if len(rows) == 1:  # Its frames go as text: they hold memory that the others need.
+                error.add_note("".join(traceback.format_tb(error.__traceback__)))
+                return [error.with_traceback(None)]
         return [self._step_or_split([row])[0] for row in rows]
 
     def _hand_out(self, row: R, result: Any) -> None:
