@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import time
 
 import msgspec
 import pytest
@@ -13,6 +12,7 @@ from omnistage_runtime.engines.vllm_omni.courier import Courier
 from omnistage_runtime.engines.vllm_omni.parcels import Key, Parcels
 from omnistage_runtime.transport.directory import Directory
 from omnistage_runtime.transport.endpoint import Endpoint
+from omnistage_runtime.transport.messages import Found
 
 KEY = Key("0", "1", "request_0_0")
 
@@ -118,15 +118,15 @@ async def test_only_a_holder_of_the_models_key_is_given_a_value(tmp_path, encryp
         Courier(launch(secret), head.address, stage, 600, 2**30)
         for secret, stage in (("ours", 0), ("ours", 1), ("theirs", 1))
     ]
-    value = os.urandom(8 * 2**20)
+    value, refused_by = os.urandom(8 * 2**20), []
     try:
         sender.use(lambda own: own.put(KEY, value))
-        stranger.use(lambda own: own._meet({"0": [sender.address]}))
-        began = time.monotonic()
-        while time.monotonic() < began + 1.5:
-            assert stranger.use(lambda own: own.get(KEY)) is None
-            await asyncio.sleep(0.05)
+        stranger.use(lambda own: setattr(own, "lose", refused_by.append))
+        stranger.use(lambda own: own.receive(Found({"0": [sender.address]})))
         async with asyncio.timeout(60):
+            while sender.address not in refused_by:
+                assert stranger.use(lambda own: own.get(KEY)) is None
+                await asyncio.sleep(0.05)
             while (got := reader.use(lambda own: own.get(KEY))) is None:
                 await asyncio.sleep(0.05)
     finally:

@@ -22,8 +22,6 @@ MAX_UNREAD_BYTES = 8 * 2**30
 class OmnistageConnector(OmniConnectorBase):  # type: ignore[misc]
     """It both sends and receives, whichever role it is given, as a middle stage needs."""
 
-    _courier: Courier | None = None
-
     def __init__(self, config: dict[str, Any]) -> None:
         self.config = config
         """The edge's `extra`, in which the model finds its own settings."""
@@ -39,7 +37,6 @@ class OmnistageConnector(OmniConnectorBase):  # type: ignore[misc]
     def put(
         self, from_stage: str, to_stage: str, put_key: str, data: Any
     ) -> tuple[bool, int, None]:
-        assert self._courier
         key, value = Key(str(from_stage), str(to_stage), put_key), self.serialize_obj(data)
         if self._courier.use(lambda parcels: parcels.put(key, value)):
             return True, len(value), None
@@ -49,7 +46,6 @@ class OmnistageConnector(OmniConnectorBase):  # type: ignore[misc]
     def get(
         self, from_stage: str, to_stage: str, get_key: str, metadata: object = None
     ) -> tuple[Any, int] | None:
-        assert self._courier
         key = Key(str(from_stage), str(to_stage), get_key)
         value = self._courier.use(lambda parcels: parcels.get(key))
         return None if value is None else (self.deserialize_obj(value), len(value))
@@ -67,14 +63,12 @@ class OmnistageConnector(OmniConnectorBase):  # type: ignore[misc]
         return self.get(from_stage, to_stage, get_key)
 
     def cleanup(self, request_id: str) -> None:
-        assert self._courier
         self._courier.use(lambda parcels: parcels.discard(request_id))
 
     def health(self) -> dict[str, Any]:
-        assert self._courier
         unread, expired = self._courier.use(lambda parcels: (parcels.held_bytes, parcels.expired))
         return {"status": "healthy", "unread_bytes": unread, "expired": expired}
 
     def close(self) -> None:
-        if self._courier:
+        if hasattr(self, "_courier"):  # upstream also closes one that failed to start
             self._courier.close()

@@ -29,10 +29,9 @@ class Courier:
         self._parcels = Parcels(self, directory, stage, expire_seconds, max_bytes)
         self._closed = False
         bound = Future[None]()
-        self._thread = threading.Thread(
+        threading.Thread(
             target=lambda: asyncio.run(self._serve(launch, bound)), name="courier", daemon=True
-        )
-        self._thread.start()
+        ).start()
         bound.result()
 
     def use(self, work: Callable[[Parcels], T]) -> T:
@@ -53,7 +52,7 @@ class Courier:
         try:
             # Any port, as for upstream's own sockets: every rank of a stage has a connector.
             self._endpoint = Endpoint(launch, own_host(), (0, 0))
-        except OSError as error:
+        except Exception as error:
             bound.set_exception(error)
             return
         self._loop, self.address = asyncio.get_running_loop(), self._endpoint.address
