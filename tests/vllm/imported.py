@@ -11,6 +11,8 @@ from omnistage_cli.main import app
 from tests.vllm.interpreter import ROOT, find
 
 FOLDER = ROOT / "examples/vllm-omni"
+ADDED = "  # Not from the deploy file."
+"""An example keeps whatever it has from this line on."""
 THREE = "--stage-names thinker,talker,code2wav"
 TWO = "--stage-names talker,code2wav"
 COMMANDS = {
@@ -34,9 +36,10 @@ def example(name: str, package: Path) -> str:
     file, *flags = [*COMMANDS[name].split(), "--name", name]
     result = CliRunner().invoke(app, ["import", str(package / "deploy" / file), *flags])
     assert result.exit_code == 0, result.output
+    _, mark, added = (FOLDER / f"{name}.yaml").read_text().partition(ADDED)
     return (
         f"# omnistage import vllm_omni/deploy/{file} {' '.join(flags[:2])} \\\n"
-        f"#   {' '.join(flags[2:])}\n{result.stdout}"
+        f"#   {' '.join(flags[2:])}\n{result.stdout}{mark}{added}"
     )
 
 
