@@ -651,11 +651,16 @@ spec:
                     type: boolean
                   allowFrom:
                     description: 'Who may reach the HTTP API, as the `from` of a NetworkPolicy. Left out:
-                      anyone.'
+                      anyone. Excludes `hostNetwork`.'
                     type: array
                     items:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
+                x-kubernetes-validations:
+                - rule: '!(has(self.allowFrom) && self.?hostNetwork.orValue(false))'
+                  message: NetworkPolicies do not apply with hostNetwork. Remove it, and use the nodes'
+                    firewall
+                  fieldPath: .allowFrom
               rollout:
                 description: How a change reaches the running model.
                 type: object
@@ -727,7 +732,8 @@ spec:
                   as they now are.
                 type: string
               suspend:
-                description: 'Scale everything to zero, and keep the counts. Default: `false`.'
+                description: 'Stop every replica, and keep the counts. The masters stay, and refuse requests.
+                  Default: `false`.'
                 type: boolean
             x-kubernetes-validations:
             - rule: self.stages.all(s, self.stages.exists_one(t, t.name == s.name))

@@ -118,6 +118,13 @@ RULES: dict[str, list[Rule]] = {
             "a cache is one volume. Set either claimName or hostPath",
         )
     ],
+    "Network": [
+        _rule(
+            "allowFrom",
+            "!(has(self.allowFrom) && self.?hostNetwork.orValue(false))",
+            "NetworkPolicies do not apply with hostNetwork. Remove it, and use the nodes' firewall",
+        )
+    ],
     "PortRange": [
         _rule(
             "",

@@ -1,5 +1,6 @@
 """Every check of a manifest. The CRDs repeat in CEL those that the API server can make."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
@@ -18,7 +19,8 @@ from omnistage_api.resources import (
     Shape,
     StageSpec,
 )
-from omnistage_api.resources.model import Rollout, Service
+from omnistage_api.resources.kubernetes import QUANTITY, Resources
+from omnistage_api.resources.model import Network, Rollout, Service
 from omnistage_api.units import Unit, graph, units
 
 HOST_ONLY = (
@@ -179,6 +181,7 @@ def _device_problems(spec: OmniModelSpec) -> Iterator[Problem]:
 
 def _stage_problems(path: str, stage: StageSpec, spec: OmniModelSpec) -> Iterator[Problem]:
     yield from _pod_problems(path, stage.env, stage.pod_template)
+    yield from _resource_problems(path, stage.resources)
     yield from _repeats(f"{path}.pools", stage.pools)
     yield from _builtin_problems(path, stage, spec)
     if (scaling := stage.autoscaling) and stage.replicas is not None:
@@ -195,20 +198,21 @@ def _stage_problems(path: str, stage: StageSpec, spec: OmniModelSpec) -> Iterato
             cause = f"{pool!r} is not in the pools of {host.name}"
             yield Problem(place, cause, suggest(pool, host.pools))
     if host is not stage:
-        yield from _guest_problems(path, stage, host)
+        yield from _guest_problems(path, stage, host, spec)
 
 
-def _guest_problems(path: str, guest: StageSpec, host: StageSpec) -> Iterator[Problem]:
+def _guest_problems(
+    path: str, guest: StageSpec, host: StageSpec, spec: OmniModelSpec
+) -> Iterator[Problem]:
     written = guest.model_dump(by_alias=True, exclude_unset=True)
     places = [field for field in HOST_ONLY if field in written]
     for pool, override in written.get("poolOverrides", {}).items():
         places += [
             f"poolOverrides.{pool}.{f}" for f in ("devices", "image", "env") if f in override
         ]
-    hosts_env = {variable.name: variable for variable in host.env}
-    places += [
-        f"env[{i}]" for i, own in enumerate(guest.env) if hosts_env.get(own.name, own) != own
-    ]
+    earlier = [s for s in spec.stages[: spec.stages.index(guest)] if s.colocate_with == host.name]
+    taken = {variable.name: variable for s in [*earlier, host] for variable in s.env}
+    places += [f"env[{i}]" for i, own in enumerate(guest.env) if taken.get(own.name, own) != own]
     for place in places:
         cause = f"{guest.name} runs in the process of {host.name}"
         yield Problem(f"{path}.{place}", cause, f"Set it on {host.name} only.")
@@ -247,10 +251,20 @@ def _pod_problems(
             yield Problem(place, "it has the wrong type", "Write a mapping of keys to values.")
 
 
+def _resource_problems(path: str, resources: Resources | None) -> Iterator[Problem]:
+    for section, amounts in (resources.manifest() if resources else {}).items():
+        for name, amount in amounts.items():
+            if not re.fullmatch(QUANTITY, str(amount)):
+                cause, cure = f"{amount!r} is not a quantity", "Write one such as 500m or 8Gi."
+                yield Problem(f"{path}.resources.{section}.{name}", cause, cure)
+
+
 def _model_problems(spec: OmniModelSpec) -> Iterator[Problem]:
     yield from _pod_problems("spec", spec.env, spec.pod_template)
     yield from _pod_problems("spec.master", (), spec.master.pod_template)
+    yield from _resource_problems("spec.master", spec.master.resources)
     yield from _service_problems(spec.master.service)
+    yield from _network_problems(spec.network)
     yield from _rollout_problems(spec.rollout)
     if spec.model_revision and not spec.model:
         cure = "Set spec.model, or move modelRevision to the stage that names the model."
@@ -259,7 +273,13 @@ def _model_problems(spec: OmniModelSpec) -> Iterator[Problem]:
         if volume and (volume.claim_name is None) == (volume.host_path is None):
             cure = "Set either claimName or hostPath."
             yield Problem(f"spec.cache.{name}", "a cache is one volume", cure)
-    if (ports := spec.network.port_range).first > ports.last:
+
+
+def _network_problems(network: Network) -> Iterator[Problem]:
+    if network.host_network and network.allow_from is not None:
+        cause = "NetworkPolicies do not apply with hostNetwork"
+        yield Problem("spec.network.allowFrom", cause, "Remove it, and use the nodes' firewall.")
+    if (ports := network.port_range).first > ports.last:
         cause = f"from, {ports.first}, is above to, {ports.last}"
         yield Problem("spec.network.portRange", cause, "Put the lower port in from.")
 

@@ -76,6 +76,11 @@ REFUSED_AT_APPLY = [
     ),
     (omnimodel(A, network={"portRange": {"to": 9000}}), "spec.network.portRange", "lower port"),
     (
+        omnimodel(A, network={"hostNetwork": True, "allowFrom": []}),
+        "spec.network.allowFrom",
+        "NetworkPolicies do not apply",
+    ),
+    (
         omnimodel(A, master={"service": {"nodePort": 30080}}),
         "spec.master.service.nodePort",
         "change type",

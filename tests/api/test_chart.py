@@ -17,10 +17,14 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-def template(*settings):
+def template(*settings, values="{}"):
     command = [HELM, "template", "omnistage", ROOT / "charts/omnistage", "--namespace=system"]
-    command += ["--kube-version=1.34.0", *(f"--set={setting}" for setting in settings)]
-    done = subprocess.run(command, capture_output=True, text=True)
+    command += [
+        "--kube-version=1.34.0",
+        "--values=-",
+        *(f"--set={setting}" for setting in settings),
+    ]
+    done = subprocess.run(command, input=values, capture_output=True, text=True)
     if done.returncode:
         raise ValueError(done.stderr)
     return [each for each in yaml.safe_load_all(done.stdout) if each]
@@ -37,11 +41,12 @@ def test_pools_can_be_changed_added_and_left_out():
         r"pools.h100.nodeSelector.nvidia\.com/gpu\.product=null",
         "pools.h100.nodeSelector.card=h100",
         "pools.cpus.fallbackAfterSeconds=1",
+        values="pools: {anywhere: {}}",
     )
     pools = {
         name: parse_pool(pool).spec for name, pool in of_kind(objects, "AcceleratorPool").items()
     }
-    assert pools.keys() == {"h100", "cpus"}
+    assert pools.keys() == {"h100", "cpus", "anywhere"}
     assert (pools["h100"].node_selector, pools["h100"].device_memory) == ({"card": "h100"}, "80Gi")
 
 

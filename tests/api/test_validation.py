@@ -45,6 +45,25 @@ STALLED = [
         "spec.stages[1].env[0]",
         "Set it on a only",
     ),
+    (
+        omnimodel(
+            A,
+            B | {"colocateWith": "a", "env": [{"name": "X", "value": "1"}]},
+            stage("c", colocateWith="a", env=[{"name": "X", "value": "2"}]),
+        ),
+        "spec.stages[2].env[0]",
+        "Set it on a only",
+    ),
+    (
+        omnimodel(A, master={"resources": {"requests": {"cpu": 0.5, "memory": "8GB"}}}),
+        "spec.master.resources.requests.memory",
+        "such as 500m or 8Gi",
+    ),
+    (
+        omnimodel(stage("a", resources={"limits": {"cpu": "1,5", "memory": "1e9", "x/y": "1"}})),
+        "spec.stages[0].resources.limits.cpu",
+        "not a quantity",
+    ),
     (omnimodel(A, env=[{"name": "X", "value": 1}]), "spec.env[0].value", "in quotes"),
     (omnimodel(A, env={"X": "1"}), "spec.env", "Write a list"),
     (omnimodel(A, podTemplate={"nodeSelector": {}}), "spec.podTemplate.nodeSelector", "under spec"),

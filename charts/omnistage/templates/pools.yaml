@@ -1,5 +1,5 @@
 {{- range $name, $pool := .Values.pools }}
-{{- if and $pool (dig "enabled" true (default dict $pool)) }}
+{{- if and (kindIs "map" $pool) (dig "enabled" true $pool) }}
 ---
 apiVersion: omnistage.dev/v1alpha1
 kind: AcceleratorPool

@@ -15,6 +15,7 @@ API_VERSION = f"{GROUP}/{VERSION}"
 LABEL = r"^[a-z]([-a-z0-9]*[a-z0-9])?$"
 SUBDOMAIN = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"
 MEMORY = r"^([0-9]+(?:\.[0-9]+)?)([MGT]i?)$"
+QUANTITY = r"\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?"
 
 ObjectName = Annotated[str, Field(pattern=SUBDOMAIN, max_length=253)]
 Memory = Annotated[str, Field(pattern=MEMORY, max_length=20)]

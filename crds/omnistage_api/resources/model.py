@@ -121,7 +121,8 @@ class Network(Shape):
     """Encrypt the traffic between masters and stages. Peers authenticate either way. Cannot be
     changed."""
     allow_from: list[dict[str, Any]] | None = None
-    """Who may reach the HTTP API, as the `from` of a NetworkPolicy. Left out: anyone."""
+    """Who may reach the HTTP API, as the `from` of a NetworkPolicy. Left out: anyone. Excludes
+    `hostNetwork`."""
 
 
 class Step(Shape):
@@ -187,7 +188,7 @@ class OmniModelSpec(Shape):
     restart_token: str = ""
     """Any new value rolls all stages, onto the newest hub commit and the pools as they now are."""
     suspend: bool = False
-    """Scale everything to zero, and keep the counts."""
+    """Stop every replica, and keep the counts. The masters stay, and refuse requests."""
 
 
 class ModelMetadata(Metadata):
