@@ -39,7 +39,9 @@ class Owner:
     @classmethod
     def of(cls, model: Object) -> "Owner":
         metadata = model["metadata"]
-        return cls(metadata["name"], metadata.get("namespace", "default"), metadata.get("uid", ""))
+        return cls(
+            metadata["name"], metadata.get("namespace") or "default", metadata.get("uid", "")
+        )
 
     @property
     def masters(self) -> str:

@@ -28,9 +28,8 @@ from omnistage_operator.planning.state import (
 NO_IMAGE = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"}
 HOPELESS = {"InvalidImageName", "ErrImageNeverPull", "CreateContainerConfigError"}
 """Not a failed pull: a registry may come back."""
-HOPELESS_SECONDS = 60
-"""For a Secret that is applied just after the model."""
-CREATION_SECONDS = 60
+GRACE_SECONDS = 60
+"""From when a pod got its node: for a Secret or an image that comes just after the model."""
 MAX_QUOTE = 1000
 
 
@@ -126,16 +125,24 @@ def pod(found: Object, now: float) -> Pod:
     stuck = homeless.get("reason") == "Unschedulable"
     containers = [each for each in _containers(found) if not each.get("ready")]
     waits = {each.get("state", {}).get("waiting", {}).get("reason") for each in containers}
-    age = now - _seconds(found["metadata"]["creationTimestamp"])
+    started = found["status"].get("startTime")
+    overdue = waits if started and now - _seconds(started) >= GRACE_SECONDS else set()
     unready = _condition(found, "Ready", "False").get("lastTransitionTime", "")
+    name = found["metadata"]["name"]
+    # The kubelet gives the cause only in an Event.
+    delay = (
+        "its image is still being pulled, or a volume such as a Secret or a claim cannot be"
+        f" mounted (kubectl describe pod {name})"
+    )
     return Pod(
-        name=found["metadata"]["name"],
+        name=name,
         ready=bool(_condition(found, "Ready", "True")),
         scheduled=bool(found["spec"].get("nodeName")),
         unschedulable_since=_seconds(homeless["lastTransitionTime"]) if stuck else None,
         crashes=max((_crashes(each, unready) for each in containers), default=0),
-        delay=_uncreated(found, now),
-        hopeless=bool(waits & HOPELESS) and age >= HOPELESS_SECONDS,
+        delay=delay if "ContainerCreating" in overdue else "",
+        hopeless=bool(overdue & HOPELESS),
+        unpulled=bool(overdue & NO_IMAGE),
         problem=next(filter(None, [_no_node(homeless), *map(_problem, containers)]), ""),
     )
 
@@ -225,7 +232,7 @@ def _ending(container: Object) -> Object:
 
 
 def _crashes(container: Object, unready_since: str) -> int:
-    """None if its last run was ready, and so no failed load. A restart may be yet to come."""
+    """Counts a restart that is yet to come. 0 if its last run got ready, as that load worked."""
     if _ending(container).get("startedAt", unready_since) < unready_since:
         return 0
     down = "running" not in container.get("state", {}) and bool(_ending(container))
@@ -251,18 +258,6 @@ def _problem(container: Object) -> str:
     if lines := ending.get("message", "").strip().splitlines():
         return str(lines[-1][:MAX_QUOTE])
     return f"it exited with code {ending['exitCode']}" if ending else ""
-
-
-def _uncreated(found: Object, now: float) -> str:
-    """The kubelet gives the cause only in an Event."""
-    metadata, waits = found["metadata"], (c["state"].get("waiting", {}) for c in _containers(found))
-    old = now - _seconds(metadata["creationTimestamp"]) >= CREATION_SECONDS
-    if not (old and any(wait.get("reason") == "ContainerCreating" for wait in waits)):
-        return ""
-    return (
-        "its image is still being pulled, or a volume such as a Secret or a claim cannot be"
-        f" mounted (kubectl describe pod {metadata['name']})"
-    )
 
 
 def _eviction(pods: Iterable[Object]) -> str:

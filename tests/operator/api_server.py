@@ -48,7 +48,7 @@ class ApiServer(kube.Kube):
     def _store(self, path, body):
         new, old = json.loads(json.dumps(body)), self.objects.get(path)
         before = old["metadata"] if old else {"uid": next(self._serials), "generation": 0}
-        edited = not old or any(old.get(key) != new.get(key) for key in ("spec", "data"))
+        edited = not old or _content(old) != _content(new)
         new["metadata"] |= {
             "uid": before["uid"],
             "generation": before["generation"] + edited,
@@ -56,6 +56,11 @@ class ApiServer(kube.Kube):
         }
         self.objects[path] = new
         return copy.deepcopy(new)
+
+
+def _content(found):
+    """As text, since to Python 1 equals true."""
+    return json.dumps([found.get("spec"), found.get("data")], sort_keys=True)
 
 
 def _lists(collection, path):

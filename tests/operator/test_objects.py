@@ -178,6 +178,16 @@ def test_a_check_is_told_what_to_ask_and_keeps_the_users_settings():
     assert "ttlSecondsAfterFinished" not in job
 
 
+def test_the_models_sidecars_do_not_keep_its_check_from_ending():
+    shared = {"spec": {"containers": [{"name": "proxy"}, {"name": "check", "workingDir": "/w"}]}}
+    written = {"template": {"spec": {"containers": [{"name": "wer"}, {"name": "own"}]}}}
+    manifest = {"stages": [stage("a")], "podTemplate": shared, "rollout": {"check": written}}
+    job = check.job(OWNER, OmniModelSpec.model_validate(manifest), Images(), "rev", "id")
+
+    first, second = job["spec"]["template"]["spec"]["containers"]
+    assert (first["workingDir"], second["name"]) == ("/w", "own")
+
+
 @pytest.mark.parametrize(("overlay", "masters"), [("staging", 1), ("production", 3)])
 def test_the_kustomize_overlays_build_into_valid_models(overlay, masters):
     if not shutil.which("kubectl"):

@@ -6,7 +6,8 @@ from omnistage_operator import observe
 from omnistage_operator.planning.obstacles import of_unit
 from omnistage_operator.planning.state import FrozenUnit, State
 
-CREATED, NOW = "1970-01-01T00:00:00Z", 100
+CREATED, STARTED, NOW = "1969-12-31T23:00:00Z", "1970-01-01T00:00:00Z", 100
+"""The pod waited an hour for its node."""
 TRACEBACK = "Traceback (most recent call last):\n  File 'x'\nModuleNotFoundError: no 'mine'\n"
 
 
@@ -18,6 +19,7 @@ def pod(container=None, conditions=(), address="10.0.0.1", **metadata):
         "spec": {"containers": [{"ports": [{"name": "admin", "containerPort": 8002}]}]},
         "status": {
             "podIP": address,
+            "startTime": STARTED,
             "containerStatuses": [container],
             "conditions": [{"type": kind, "status": "True"} for kind in conditions],
         },
@@ -77,6 +79,12 @@ def test_restarts_of_a_pod_that_has_been_ready_count_once_a_load_fails(last_star
 
 def test_a_secret_that_comes_a_moment_after_the_model_fails_nothing():
     assert not observe.pod(pod({"state": waiting("CreateContainerConfigError")}), now=10).failing
+
+
+@pytest.mark.parametrize("reason", ["ErrImagePull", "ImagePullBackOff"])
+def test_a_pull_has_a_minute_from_when_the_pod_got_its_node(reason):
+    unpulled = pod({"state": waiting(reason)})
+    assert [observe.pod(unpulled, now).unpulled for now in (59, 60)] == [False, True]
 
 
 @pytest.mark.parametrize(

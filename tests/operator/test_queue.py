@@ -195,6 +195,16 @@ async def test_a_scale_in_the_middle_of_a_pass_is_not_undone(api, monkeypatch):
     assert api.all(kube.REPLICA_SET)[0]["spec"]["replicas"] == 5
 
 
+async def test_an_edit_from_1_to_true_is_an_edit(api):
+    put_model(api, "m", stage("a", 1))
+    async with operator(api) as running:
+        put_model(api, "m", stage("a", True))
+        running.wake("n", "m", kube.MODEL)
+        await passes(api)
+    (replica_set,) = api.all(kube.REPLICA_SET)
+    assert '{"v":true}' in str(replica_set)
+
+
 async def test_missing_crds_are_named(api):
     assert await missing_kinds(api) == ["OmniModel", "OmniStage", "AcceleratorPool"]
     api.objects[f"/apis/{kube.MODEL.api_version}"] = {"resources": [{"name": "omnimodels"}]}

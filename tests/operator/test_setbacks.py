@@ -81,6 +81,28 @@ def test_the_last_replica_stays_if_its_going_would_make_no_room(monkeypatch, poo
     assert cause in world.condition("Reconciling").message
 
 
+@pytest.mark.parametrize("surge", [0, 1])
+def test_a_wrong_image_that_took_the_last_replicas_place_gives_it_back_soon(surge):
+    rollout = {"replaceLastReplica": True, "maxSurge": surge, "maxUnavailable": 1}
+    world = World(stage("a", pools=["gpu"]), devices={"gpu": 1}, rollout=rollout).settle()
+    good = world.weights()
+
+    world.change(a="unpulled")
+    world.until(lambda: not world.ready("a"))
+    world.until(lambda: world.ready("a") and world.weights() == good, ticks=24)
+    assert world.says("Stalled", "LoadFailed")
+    assert "stage a cannot start: ErrImagePull" in world.condition("Stalled").message
+
+
+@pytest.mark.parametrize(("devices", "rolls_back"), [(2, True), (1, False)])
+def test_a_pull_is_tried_on_where_failing_would_bring_no_replica_back(devices, rolls_back):
+    rollout = {"replaceLastReplica": True, "autoRollback": rolls_back}
+    world = World(stage("a", pools=["gpu"]), devices={"gpu": devices}, rollout=rollout).settle()
+
+    world.change(a="unpulled")
+    assert world.run(40).says("Reconciling", "Starting")
+
+
 def test_a_paused_canary_returns_to_its_share_after_standing_in():
     world = World(stage("a"), rollout={"steps": [{"weight": 10, "seconds": 600}]}).settle()
     new = world.change(a="2")

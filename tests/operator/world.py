@@ -1,7 +1,7 @@
 """A simulated cluster around the real planner: ReplicaSets, a scheduler, kubelets and masters.
 
-A stage's `options.v` is its version. The versions `crash`, `mute`, `wrong` and `flaky` fail to
-load, fail the proof, fail the check and fail requests.
+A stage's `options.v` is its version. The versions `unpulled`, `crash`, `mute`, `wrong` and `flaky`
+have no image, fail to load, fail the proof, fail the check and fail requests.
 """
 
 import copy
@@ -46,16 +46,19 @@ class Replica:
 
     @property
     def ready(self):
-        return self.scheduled and self.version != "crash" and self.age >= self.load_ticks
+        loads = self.version not in ("crash", "unpulled")
+        return self.scheduled and loads and self.age >= self.load_ticks
 
     def observed(self):
         problem = "RuntimeError: no such layer" if self.crashes else ""
+        problem = "ErrImagePull: not found" if self.version == "unpulled" else problem
         return Pod(
             name=self.name,
             ready=self.ready,
             scheduled=self.scheduled,
             unschedulable_since=None if self.scheduled else self.born,
             crashes=self.crashes,
+            unpulled=self.version == "unpulled" and self.age * TICK >= observe.GRACE_SECONDS,
             problem=problem if self.scheduled else self.no_node,
         )
 

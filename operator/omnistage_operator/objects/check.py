@@ -13,11 +13,10 @@ def job(owner: Owner, spec: OmniModelSpec, images: Images, revision: str, check_
     written = dict(spec.rollout.check or {})
     # The operator deletes the Job. One that went before its result was seen would run again.
     written.pop("ttlSecondsAfterFinished", None)
-    template = written.get("template") or {}
-    first, *others = (template.get("spec") or {}).get("containers") or [{}]
-    template = template | {
-        "spec": template.get("spec", {}) | {"containers": [first | {"name": "check"}, *others]}
-    }
+    template = written["template"]
+    first, *others = template["spec"]["containers"]
+    own = [first | {"name": "check"}, *others]
+    template = template | {"spec": template["spec"] | {"containers": own}}
     container = {
         "name": "check",
         "image": spec.image or images.runtime,
@@ -38,6 +37,9 @@ def job(owner: Owner, spec: OmniModelSpec, images: Images, revision: str, check_
     ]
     labels = owner.labels("check") | {REVISION_LABEL: revision}
     pod = pods.finish(reduce(pods.merge, layers), (spec.pod_template, template), "check", labels)
+    # A sidecar from the model's template never exits, so with it the Job would never end.
+    names = [each.get("name") for each in own]
+    pod["spec"]["containers"] = [c for c in pod["spec"]["containers"] if c.get("name") in names]
     return {
         "apiVersion": "batch/v1",
         "kind": "Job",

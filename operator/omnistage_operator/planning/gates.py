@@ -127,9 +127,13 @@ def _step(shift: Shift, progress: Progress) -> tuple[Progress, list[Event]]:
 
 
 def _failed_load(shift: Shift) -> Failure | None:
+    rollout = shift.intent.spec.rollout
+    # A registry that is away may come back, but that is worth waiting for only while others serve.
+    down = shift.away is not None and not any(shift.weights().values())
+    urgent = down and rollout.replace_last_replica and rollout.auto_rollback
     for unit in shift.toward.own(shift.away):
         for pod in shift.state.pods(unit.id):
-            if pod.failing:
+            if pod.failing or (pod.unpulled and urgent):
                 reason = "PortsExhausted" if PORTS_EXHAUSTED in pod.problem else "LoadFailed"
                 return Failure(reason, obstacles.cannot_start(unit, pod))
     return None

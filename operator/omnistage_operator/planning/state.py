@@ -116,6 +116,8 @@ class Pod:
     crashes: int = 0
     hopeless: bool = False
     """It waits for something that waiting will not bring, such as an image with a wrong name."""
+    unpulled: bool = False
+    """Its image could not be pulled. The tag may be wrong, or the registry away."""
     problem: str = ""
     delay: str = ""
     """What may keep its container from being created, which need not be a fault."""

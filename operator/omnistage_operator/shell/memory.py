@@ -44,13 +44,12 @@ class Reads:
 
 
 class Last(Generic[T]):
-    """A pure function that is called again only when its arguments change."""
+    """A result that is computed again only when its key changes."""
 
-    def __init__(self, function: Callable[..., T]) -> None:
-        self._function = function
-        self._last: tuple[tuple[object, ...], T] | None = None
+    def __init__(self) -> None:
+        self._last: tuple[object, T] | None = None
 
-    def __call__(self, *arguments: object) -> T:
-        if self._last is None or self._last[0] != arguments:
-            self._last = arguments, self._function(*arguments)
+    def get(self, key: object, compute: Callable[[], T]) -> T:
+        if self._last is None or self._last[0] != key:
+            self._last = key, compute()
         return self._last[1]

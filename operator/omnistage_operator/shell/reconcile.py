@@ -59,8 +59,8 @@ class Memory:
     reads: Reads
     children: Children
     histories: dict[str, History] = field(default_factory=dict)
-    parse: Last[OmniModelSpec] = field(default_factory=lambda: Last(_parse))
-    freeze: Last[Blueprint] = field(default_factory=lambda: Last(freeze))
+    spec: Last[OmniModelSpec] = field(default_factory=Last)
+    blueprint: Last[Blueprint] = field(default_factory=Last)
     stalled: bool = False
     failures: int = 0
     """Passes in a row that ended in an error."""
@@ -153,13 +153,17 @@ async def _accept(
     model: Object, seen: Seen, tools: Tools, memory: Memory
 ) -> tuple[OmniModelSpec, Blueprint, Failure | None]:
     """The user's spec, frozen. If that is refused: the last good one, and why."""
-    owner = memory.children.owner
+    owner, generation = memory.children.owner, model["metadata"]["generation"]
     try:
-        spec, pools = memory.parse(model), await _pools(tools)
+        spec, pools = memory.spec.get(generation, partial(_parse, model)), await _pools(tools)
         pools.require(spec)
         labels = await _namespace_labels(tools, memory) if pools.select_namespaces(spec) else None
         port = await _host_port(owner, spec, seen, tools)
-        return spec, memory.freeze(owner, spec, pools.valid, tools.images, labels, port), None
+        blueprint = memory.blueprint.get(
+            (generation, pools.valid, labels, port),
+            partial(freeze, owner, spec, pools.valid, tools.images, labels, port),
+        )
+        return spec, blueprint, None
     except StalledError as error:
         for record in seen.state.records:
             if seen.accepted and record.name == revision(seen.accepted).name:
