@@ -10,44 +10,7 @@ from omnistage_api.problems import InvalidError
 from omnistage_api.validation import parse_model
 from omnistage_operator.render import render_model
 from tests.groups.pipelines import pipeline
-from tests.operator.world import World, stage
-
-
-class Groups(World):
-    def __init__(self, heads=1, workers=3, pools=(), **spec):
-        head = stage("head", engine="vllm-omni", replicas=heads)
-        worker = stage("worker", engine="vllm-omni", replicas=workers, pools=list(pools))
-        super().__init__(head, worker, model="a/b", **spec)
-
-    def set(self, index, **fields):
-        stages = list(self.manifest["stages"])
-        stages[index] = stages[index] | fields
-        return self.edit(stages=stages)
-
-    def advance(self):
-        super().advance()
-        for record in self.records:
-            heads, workers = (self._scheduled(unit) for unit in record.units)
-            size = record.units[1].per_head
-            whole = min(len(heads), len(workers) // size)
-            if any(pod.version == "crash" for pod in heads + workers):
-                whole = 0
-            for pod in heads[whole:] + workers[whole * size :]:
-                pod.age = 0
-
-    def _write_sets(self, placements):
-        """No worker is ever taken from a group that still has its head."""
-        for each in placements:
-            pods = self._scheduled(each.unit)
-            assert not each.unit.per_head or each.replicas >= sum(pod.ready for pod in pods)
-        super()._write_sets(placements)
-
-    def _scheduled(self, unit):
-        sets = (each for each in self.sets.values() if each.unit.id == unit.id)
-        return [pod for each in sets for pod in each.pods if pod.scheduled]
-
-    def sizes(self):
-        return len(self.pods("head")), len(self.pods("worker"))
+from tests.operator.world import Groups
 
 
 def test_workers_follow_their_heads_up_down_and_to_sleep():

@@ -1,4 +1,4 @@
-"""The planner's invariants, under random edits, pod failures and restarts of the operator."""
+"""The planner's invariants, under random edits, demand, pod failures and operator restarts."""
 
 import os
 import random
@@ -6,15 +6,17 @@ from collections import Counter
 
 import pytest
 
+from omnistage_api.units import units
 from tests.operator.argocd import health_in
-from tests.operator.world import CHECK, World, stage
+from tests.operator.world import CHECK, Groups, World, stage
 
 WALKS = int(os.environ.get("OMNISTAGE_WALKS", 30))
-GOOD, BAD = ["1", "2", "3"], ["crash", "mute", "wrong", "flaky"]
+GOOD, BAD = ["1", "2", "3"], ["unpulled", "crash", "mute", "wrong", "flaky"]
 NAMES = ["a", "b", "c", "d"]
+CHANGES = ["edit"] * 3 + ["break", "revert", "scale", "pause", "retry", "suspend"]
 
 
-def random_world(rng):
+def random_rollout(rng):
     surge, unavailable = rng.choice([(1, 0), (1, 0), (2, 0), (1, 1), (0, 1), (3, 2)])
     steps = rng.choice([[], [(10, 10)], [(25, 10), (60, 20)], [(50, 5), (100, 10)]])
     rollout = {
@@ -25,26 +27,37 @@ def random_world(rng):
         "progressDeadlineSeconds": 300,
         "autoRollback": rng.random() < 0.8,
     }
-    rollout |= {"check": CHECK} if rng.random() < 0.5 else {}
+    return rollout | ({"check": CHECK} if rng.random() < 0.5 else {})
+
+
+def random_world(rng):
+    rollout = random_rollout(rng)
     stages = [random_stage(rng, name, rollout) for name in NAMES[: rng.randint(1, 3)]]
     return World(*stages, rollout=rollout, devices={"fast": rng.randint(0, 8), "slow": 99})
 
 
 def random_stage(rng, name, rollout):
     pools = rng.choice([[], ["fast", "slow"]])
-    return stage(name, rng.choice(GOOD), replicas=random_count(rng, rollout), pools=pools)
+    return stage(name, rng.choice(GOOD), pools=pools, maxConcurrency=1) | random_count(rng, rollout)
 
 
 def random_count(rng, rollout):
     """A lone replica with no surge and no leave to stop it can never be replaced."""
     stuck = rollout["maxSurge"] == 0 and not rollout["replaceLastReplica"]
-    return rng.choice([2, 3, 5] if stuck else [1, 1, 2, 3, 5])
+    if rng.random() < 0.7:
+        return {
+            "replicas": rng.choice([2, 3, 5] if stuck else [1, 1, 2, 3, 5]),
+            "autoscaling": None,
+        }
+    least = 2 if stuck else rng.randint(0, 1)
+    policy = {"minReplicas": least, "maxReplicas": 5, "scaleDownAfterSeconds": 20}
+    return {"replicas": None, "autoscaling": policy}
 
 
-def disturb(world, rng, history):
+def disturb(world, rng, history, changes):
     stages, rollout = world.manifest["stages"], world.manifest["rollout"]
     chosen = rng.choice(stages)
-    match rng.choice(["edit"] * 3 + ["break", "revert", "reshape", "scale", "pause", "retry"]):
+    match rng.choice(changes):
         case "edit":
             world.change(
                 **{each["name"]: rng.choice(GOOD) for each in stages if rng.random() < 0.6}
@@ -59,12 +72,15 @@ def disturb(world, rng, history):
             added = [random_stage(rng, name, rollout)] if len(kept) in (0, len(stages)) else []
             world.edit(stages=kept + added)
         case "scale":
-            count = {"replicas": random_count(rng, rollout)}
+            worker = chosen["name"] == "worker"
+            count = {"replicas": rng.randint(1, 3)} if worker else random_count(rng, rollout)
             world.edit(stages=[each | count if each is chosen else each for each in stages])
         case "pause":
             world.rollout(paused=not rollout.get("paused"))
         case "retry":
             world.rollout(retryToken=str(rng.random()))
+        case "suspend":
+            world.edit(suspend=not world.spec.suspend)
     history.append(world.manifest["stages"])
 
 
@@ -93,15 +109,19 @@ def checked_tick(world, writes=3):
     world.write(planned, writes)
 
     now_asked, now_ready = totals(world)
-    for unit, count in world.counts.items():
-        assert now_asked[unit] <= max(count + rollout.max_surge, asked[unit]), "surge"
     stable, shift = planned.stable, planned.shift
+    workers = {unit.name for record in planned.records for unit in record.units if unit.per_head}
+    counts = {unit: shift.intent.count(unit) for unit in world.counts.keys() - workers}
+    for unit, count in counts.items():
+        # A revision on trial wakes a stage that sleeps.
+        assert now_asked[unit] <= max(max(count, 1) + rollout.max_surge, asked[unit]), "surge"
     least = max(rollout.max_unavailable, rollout.replace_last_replica)
     for unit in shift.toward.units if shift.away else ():
         # Replicas of a revision that takes no requests protect nothing.
         old = shift.away.unit(unit.name)
-        if old and {s.frozen for s in shift.state.sets if s.unit == unit.name} <= {unit.id, old.id}:
-            floor = min(world.counts[unit.name] - least, ready[unit.name])
+        present = {each.frozen for each in shift.state.sets if each.unit == unit.name}
+        if old and unit.name in counts and present <= {unit.id, old.id}:
+            floor = min(counts[unit.name] - least, ready[unit.name])
             unproven = not shift.toward.progress.checked
             assert now_ready[unit.name] >= floor or unproven, "unavailability"
             kept = sum(
@@ -110,17 +130,18 @@ def checked_tick(world, writes=3):
             if unproven:
                 assert kept >= min(floor, shift.state.ready(old.id)), "unavailability"
 
-    assert all(world.can_serve(world.known[name]) for name in busy), "a request lost its replica"
+    asleep = {unit for unit in world.counts if not shift.intent.count(unit)}
+    assert all(world.can_serve(world.known[name], asleep) for name in busy), "a request was cut off"
     weighted = [each for each in world.table.revisions if each.weight]
     assert len(weighted) <= 2
     assert sum(each.weight for each in weighted) in (0, 100)
     could_serve = any(each.name == stable.name for each in serving)
     if could_serve and writes >= 2 and not rollout.replace_last_replica:
         assert weighted, "nothing can serve"
-        assert all(world.can_serve(each) for each in weighted), "nothing can serve"
+        assert all(world.can_serve(each, asleep) for each in weighted), "nothing can serve"
     for each in weighted:
         versions = {world.versions[revision] for revision in each.units.values()}
-        assert not versions & {"crash", "mute"}, "traffic before the proof"
+        assert not versions & {"unpulled", "crash", "mute"}, "traffic before the proof"
         assert not (rollout.check and "wrong" in versions), "traffic before the check"
     if writes == 3:
         check_the_status(world, planned)
@@ -129,9 +150,14 @@ def checked_tick(world, writes=3):
 
 def check_the_status(world, planned):
     health, name = health_in(world), world.blueprint.routing.name
+    if world.spec.suspend:
+        # Workers go a moment after their heads.
+        assert all(each.unit.per_head for each in world.sets.values() if each.pods)
+        assert health == "Suspended"
+        return
     if health == "Healthy" or world.condition("Ready"):
         assert world.weights() == {name: 100}
-        assert world.can_serve(world.blueprint.routing)
+        assert world.can_serve(world.blueprint.routing) or world.says("Ready", "Asleep")
     if planned.target.progress.failure:
         assert health == "Degraded"
 
@@ -139,21 +165,35 @@ def check_the_status(world, planned):
 @pytest.mark.parametrize("seed", range(WALKS))
 def test_invariants_hold_and_the_model_converges(seed):
     rng = random.Random(seed)
-    world = random_world(rng).settle()
+    walk(random_world(rng), rng, [*CHANGES, "reshape"])
+
+
+@pytest.mark.parametrize("seed", range(WALKS // 3))
+def test_the_same_holds_for_groups(seed):
+    rng = random.Random(seed)
+    rollout = random_rollout(rng)
+    walk(Groups(heads=2, workers=2, rollout=rollout), rng, CHANGES)
+
+
+def walk(world, rng, changes):
+    world.settle()
     history = [world.manifest["stages"]]
     fragile = rng.random() < 0.5
 
     for _ in range(100):
         if rng.random() < 0.12:
-            disturb(world, rng, history)
+            disturb(world, rng, history, changes)
+        if rng.random() < 0.1:
+            world.held = {unit: rng.choice([0, 0, 1, 3]) for unit in sorted(world.counts)}
         if fragile and rng.random() < 0.1:
             kill_a_pod(world, rng)
         world.silent = rng.random() < 0.1
         world.load_ticks, world.request_ticks = rng.randint(0, 4), rng.randint(1, 4)
         checked_tick(world, writes=rng.choice([3] * 9 + [0, 1, 2]))
 
-    world.silent = False
-    world.change(**{name: rng.choice(GOOD) for name in NAMES})
+    world.silent, world.held = False, {}
+    world.edit(suspend=False)
+    world.change(**{each.name: rng.choice(GOOD) for each in world.spec.stages})
     world.rollout(paused=False, retryToken="last")
     for _ in range(400):
         checked_tick(world)
@@ -161,9 +201,11 @@ def test_invariants_hold_and_the_model_converges(seed):
             break
     assert health_in(world) == "Healthy", world.status.conditions
 
-    planned = world.run(1).plan()
+    planned = world.run(12).plan()
     assert [record.name for record in world.records] == [world.blueprint.routing.name]
     assert {id_ for id_, _ in world.sets} == {unit.id for unit in world.records[0].units}
-    for each in world.spec.stages:
-        assert world.ready(each.name) == {each.options["v"]: each.replicas}
+    for unit in units(world.spec):
+        least = unit.host.autoscaling.min_replicas if unit.host.autoscaling else unit.host.replicas
+        count = unit.per_head * world.counts["head"] if unit.per_head else least
+        assert world.ready(unit.name) == Counter({unit.host.options["v"]: count})
     assert (planned.records, planned.table, planned.events) == (world.records, world.table, ())

@@ -139,8 +139,8 @@ class World:
         current = self.status.observed_generation == self.generation
         return current and found is not None and found.reason == reason
 
-    def can_serve(self, routing):
-        return all(self._replicas(revision) for revision in routing.units.values())
+    def can_serve(self, routing, asleep=()):
+        return all(unit in asleep or self._replicas(each) for unit, each in routing.units.items())
 
     def until(self, reached, ticks=400):
         for _ in range(ticks):
@@ -305,3 +305,42 @@ class World:
     def _replicas(self, revision):
         own = (each for each in self.sets.values() if each.unit.revision == revision)
         return sum(pod.ready for each in own for pod in each.pods)
+
+
+class Groups(World):
+    """A head and its workers. A pod is ready only in a whole group."""
+
+    def __init__(self, heads=1, workers=3, pools=(), **spec):
+        head = stage("head", engine="vllm-omni", replicas=heads)
+        worker = stage("worker", engine="vllm-omni", replicas=workers, pools=list(pools))
+        super().__init__(head, worker, model="a/b", **spec)
+
+    def set(self, index, **fields):
+        stages = list(self.manifest["stages"])
+        stages[index] = stages[index] | fields
+        return self.edit(stages=stages)
+
+    def advance(self):
+        super().advance()
+        for record in self.records:
+            heads, workers = (self._scheduled(unit) for unit in record.units)
+            size = record.units[1].per_head
+            whole = min(len(heads), len(workers) // size)
+            if any(pod.version == "crash" for pod in heads + workers):
+                whole = 0
+            for pod in heads[whole:] + workers[whole * size :]:
+                pod.age = -1
+
+    def _write_sets(self, placements):
+        """No worker is ever taken from a group that still has its head."""
+        for each in placements:
+            pods = self._scheduled(each.unit)
+            assert not each.unit.per_head or each.replicas >= sum(pod.ready for pod in pods)
+        super()._write_sets(placements)
+
+    def _scheduled(self, unit):
+        sets = (each for each in self.sets.values() if each.unit.id == unit.id)
+        return [pod for each in sets for pod in each.pods if pod.scheduled]
+
+    def sizes(self):
+        return len(self.pods("head")), len(self.pods("worker"))
