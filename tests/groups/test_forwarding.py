@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import aiohttp
@@ -15,6 +16,7 @@ import psutil
 import pytest
 
 from tests.groups.pipelines import pipeline, serve
+from tests.http.assistant import connect
 
 KEY = {"Authorization": "Bearer secret"}
 SPOKEN = {"model": "test", "messages": [], "modalities": ["text", "audio"]}
@@ -68,9 +70,11 @@ def test_errors_have_openais_shape_and_are_counted(server, http):
     assert any('outcome="failed"' in line and line.endswith(" 1.0") for line in metrics)
 
 
-def test_a_client_that_leaves_aborts_its_request(server, http):
-    with pytest.raises(httpx2.ReadTimeout):
-        http.post("/v1/audio/speech", json={"input": "wait", "instructions": "never"}, timeout=3)
+def test_a_client_that_leaves_aborts_its_request(server):
+    with closing(connect(server)) as connection:
+        body = json.dumps({"input": "wait", "instructions": "never"})
+        connection.request("POST", "/v1/audio/speech", body, KEY)
+        server.wait_for("speaking wait")
 
     server.wait_for("the speech was aborted")
 
@@ -98,7 +102,7 @@ def test_streamed_chat_audio_is_never_content(client):
 
 def test_a_form_arrives_as_it_was_sent(http):
     picture = os.urandom(20 * 2**20)
-    files = [("image[]", (name, picture, "image/png")) for name in ('a "b".png', "猫.png")]
+    files = [("image[]", (name, picture, "image/png")) for name in ('a "b".png', "猫; c; d.png")]
 
     answer = http.post("/v1/images/edits", data={"prompt": "/猫\r\n", "n": "2"}, files=files)
 

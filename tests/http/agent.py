@@ -21,7 +21,7 @@ class Agent(Engine, params=PARAMS):
             opening = {"id": f"call_{index}", "type": "function"}
             for piece in (
                 opening | {"function": {"name": tool["function"]["name"]}},
-                {"function": {"arguments": '{"city": '}},
+                {"id": None, "function": {"name": None, "arguments": '{"city": '}},
                 {"function": {"arguments": '"Zürich"}'}},
             ):
                 yield Chunk(meta={"tool_calls": [{"index": index} | piece]})

@@ -5,6 +5,7 @@ import re
 import threading
 from itertools import pairwise
 
+import httpx2
 import numpy as np
 import openai
 import psutil
@@ -13,7 +14,7 @@ import pytest
 from omnistage_runtime.master.http.subtitles import Segment, srt, vtt
 from omnistage_runtime.master.media.decoding import decode_audio
 from omnistage_runtime.master.media.telephone import LAWS
-from tests.http.assistant import MODEL, checked, play, recording, wav
+from tests.http.assistant import AUTH, MODEL, checked, play, recording, wav
 from tests.http.engines import pitch, tone
 
 CLIP = ("clip.wav", wav(tone(300, 2, 16_000), 16_000))
@@ -109,10 +110,40 @@ def test_an_upload_is_decoded_by_its_content(client, rate, container, codec, lay
     assert np.percentile(samples, 95) == pytest.approx(0.5, abs=0.05)
 
 
+@pytest.mark.parametrize("name", ["Monday; Ann; budget.m4a", '会議 "1" (2).wav', "a\\"])
+def test_a_recording_may_have_any_name(client, name):
+    assert transcribe(client, (name, CLIP[1])).text == "300 Hz for 2.0 s"
+
+
+def test_no_part_of_a_form_is_dropped(server):
+    def refused(*parts):
+        url = f"{server.base_url}/audio/transcriptions"
+        answer = httpx2.post(url, files=[*parts, ("file", CLIP)], headers=AUTH)
+        return answer.status_code, answer.json()["error"]["param"]
+
+    name = "timestamp_granularities"
+    assert refused((name, (None, "word")), (name, (None, "segment"))) == (400, name)
+    assert refused(("glossary", CLIP)) == (400, "glossary")
+
+
 def test_a_recording_that_was_streamed_can_be_uploaded(client):
     for format in ("wav", "flac", "opus"):
         data = speak(client, response_format=format).content
         assert transcribe(client, ("a", data)).text == "220 Hz for 1.0 s"
+
+
+@pytest.mark.parametrize(
+    ("magic", "speech", "noise"),
+    [
+        (b"#!AMR\n", b"\x3c" + bytes(31), b"\x44" + bytes(5)),
+        (b"#!AMR-WB\n", b"\x44" + bytes(60), b"\x4c" + bytes(5)),
+    ],
+    ids=["narrow", "wide"],
+)
+def test_a_voicemail_keeps_the_pauses_that_its_telephone_left_out(magic, speech, noise):
+    no_data = b"\x7c"
+    file = io.BytesIO(magic + (speech * 40 + noise + no_data * 9) * 4)
+    assert sum(piece.seconds for piece in decode_audio(file, 9, "file")) == pytest.approx(4)
 
 
 def test_files_that_were_joined_are_heard_to_the_end(client):
@@ -185,6 +216,7 @@ def test_an_hour_is_cut_at_its_pauses_in_bounded_memory(server, client):
         ({"timestamp_granularities": ["word"]}, "timestamp_granularities"),
         ({"response_format": "srt", "stream": True}, "stream"),
         ({"temperature": "nan"}, "temperature"),
+        ({"prompt": "x" * 32_001}, "prompt"),
         ({"keywords": ["x"]}, "keywords"),
     ],
 )

@@ -1,12 +1,15 @@
 import base64
 import io
 import json
+import struct
 import wave
 
+import numpy as np
 import openai
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
+from omnistage_runtime.master.media.images import decode_image
 from tests.http.assistant import MODEL, b64, checked, play, wav
 from tests.http.engines import WORD_SECONDS, pitch, tone
 
@@ -140,6 +143,40 @@ def test_pictures_arrive_upright_and_as_a_viewer_shows_them(client):
     ]
 
 
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_photo_is_turned_upright_even_if_its_camera_wrote_another_tag_wrongly(orientation):
+    def photo(*tags):
+        entries = b"".join(struct.pack("<HHI4s", *tag) for tag in tags)
+        exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4)
+        file = io.BytesIO()
+        pixels = np.random.default_rng(0).integers(256, size=(8, 16, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(file, "JPEG", exif=exif)
+        return file
+
+    turned, resolution_as_text = (0x112, 3, 1, bytes([orientation])), (0x11A, 2, 3, b"72")
+    upright = ImageOps.exif_transpose(Image.open(photo(turned)))
+    assert np.array_equal(decode_image(photo(turned, resolution_as_text), 999, "image"), upright)
+
+
+def test_detail_bounds_the_size_of_a_photo(client):
+    file = io.BytesIO()
+    Image.new("L", (4096, 1156)).save(file, "JPEG")
+    parts = [
+        {"type": "image_url", "image_url": {"url": b64(file.getvalue()), "detail": detail}}
+        for detail in ("low", None, "original")
+    ]
+    images = shown(client, user([*parts, {"type": "text", "text": "show"}]))["images"]
+    assert [image[:2] for image in images] == [[272, 963], [1088, 3855], [1156, 4096]]
+
+
+def test_a_turn_keeps_its_name_and_its_refusal(client):
+    named = user([picture("PNG", "L", 0), {"type": "text", "text": "show"}]) | {"name": "Ann"}
+    assert shown(client, {"role": "assistant", "refusal": "No."}, named)["messages"] == [
+        {"role": "assistant", "content": "No."},
+        {"role": "user", "content": "show", "name": "Ann"},
+    ]
+
+
 TOOL = {"type": "function", "function": {"name": "f"}}
 CALL = {"id": "call_0", "type": "function", "function": {"name": "f", "arguments": "{}"}}
 CALLED = [
@@ -180,6 +217,7 @@ NOISE = {"type": "input_audio", "input_audio": {"data": b64(b"not audio"), "form
         ({"reasoning_effort": "high"}, "reasoning_effort"),
         (SPOKEN | {"audio": {"voice": "nobody", "format": "wav"}}, "voice"),
         (SPOKEN | {"audio": {"voice": "alloy", "format": "midi"}}, "audio.format"),
+        (SPOKEN | {"audio": {"voice": "alloy", "speed": 2}}, "audio.speed"),
     ],
 )
 def test_a_wrong_request_is_refused_by_the_name_of_its_field(client, fields, param):

@@ -1,8 +1,10 @@
+import io
 from itertools import groupby
 
 import numpy as np
 import pytest
 import websockets
+from PIL import Image
 from websockets.sync.client import connect
 
 from omnistage_runtime.master.http.realtime.conversation import MAX_CHARACTERS, MAX_ITEMS, Speech
@@ -217,6 +219,29 @@ def test_a_wrong_event_gets_an_error_and_changes_nothing(caller, type, fields, c
     error = caller.until("error").error
     assert (error.event_id, complaint in error.message) == ("mine", True)
     assert caller.history() == ["show"]
+
+
+@pytest.mark.parametrize(
+    ("session", "param"),
+    [
+        ({"reasoning": {"effort": "low"}}, "reasoning"),
+        (
+            {"audio": {"input": {"turn_detection": {"type": "semantic_vad", "eagerness": "x"}}}},
+            "audio.input.turn_detection.eagerness",
+        ),
+    ],
+)
+def test_a_refused_setting_is_named(caller, session, param):
+    caller.send("session.update", session=session)
+    assert caller.until("error").error.param == param
+
+
+def test_an_image_has_the_detail_that_was_asked(caller):
+    file = io.BytesIO()
+    Image.new("L", (1024, 1024)).save(file, "JPEG")
+    image = {"type": "input_image", "image_url": b64(file.getvalue()), "detail": "low"}
+    caller.send("conversation.item.create", item={"role": "user", "content": [image]})
+    assert caller.shown()["images"] == [[512, 512, 3, 0, 0, 0]]
 
 
 def test_a_failed_response_names_its_stage_and_the_conversation_goes_on(caller):

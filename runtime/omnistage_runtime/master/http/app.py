@@ -1,7 +1,6 @@
 """The application: every route, and what is done round each call."""
 
 import asyncio
-import hmac
 import logging
 import traceback
 from collections import defaultdict
@@ -20,8 +19,9 @@ from omnistage_runtime.master.http.call import (
     json_response,
 )
 from omnistage_runtime.master.http.forwarding.routes import forwarded
-from omnistage_runtime.master.http.keys import Keys, presented_key
+from omnistage_runtime.master.http.keys import Keys
 from omnistage_runtime.master.http.realtime import connection
+from omnistage_runtime.master.http.video_jobs import Jobs
 from omnistage_runtime.master.state import Master
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ ROUTES = (
 def build_app(master: Master) -> web.Application:
     logging.getLogger("aiohttp.server").addFilter(_withhold_exception_text)
     logging.getLogger(__name__).addFilter(_withhold_exception_text)
-    shared = Shared(master, Keys(master.launch.api_keys_dir))
+    shared = Shared(master, Keys(master.launch.api_keys_dir), Jobs(master.addresses.http))
     paths: dict[str, list[Endpoint]] = defaultdict(list)
     for endpoint in ROUTES:
         paths[endpoint.path].append(endpoint)
@@ -87,7 +87,7 @@ async def _serve(shared: Shared, endpoint: Endpoint, request: web.Request) -> we
 async def _respond(call: Call, endpoint: Endpoint) -> web.StreamResponse:
     try:
         if not endpoint.public:
-            _authenticate(call)
+            call.authenticate()
         return await endpoint.handler(call)
     except ApiError as error:
         return await _report(call, error)
@@ -96,14 +96,6 @@ async def _respond(call: Call, endpoint: Endpoint) -> web.StreamResponse:
     except Exception:
         log.exception("%s %s failed", endpoint.method, endpoint.path)
         return await _report(call, ApiError(500, "the master failed: its log says where"))
-
-
-def _authenticate(call: Call) -> None:
-    key = presented_key(call.request)
-    call.proof = hmac.compare_digest(key, call.master.own_token.encode())
-    if not (call.proof or call.shared.keys.admit(key)):
-        message = "the API key is not valid" if key else "send an API key as a bearer token"
-        raise ApiError(401, message, code="invalid_api_key")
 
 
 async def _report(call: Call, error: ApiError) -> web.StreamResponse:

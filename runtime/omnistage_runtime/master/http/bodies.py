@@ -2,11 +2,10 @@
 
 import asyncio
 import codecs
-from collections.abc import AsyncIterator, Awaitable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Awaitable
+from email.message import Message
 from tempfile import SpooledTemporaryFile
-from typing import IO, Any, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 
 import msgspec
 from aiohttp import BodyPartReader, web
@@ -14,20 +13,52 @@ from aiohttp.http import HttpProcessingError
 
 from omnistage_runtime.master.errors import ApiError
 from omnistage_runtime.master.http.call import Call
+from omnistage_runtime.master.http.fields import unsupported
 
+FORM = "multipart/form-data"
 MAX_DEPTH = 32
 MAX_VALUES = 1_000_000
 """A value costs up to a hundred times more in memory than in JSON, so size alone is no limit."""
 MAX_PARTS = 128
-MAX_FIELD_BYTES = 2**20
 SPOOL_BYTES = 2**20
 """An upload larger than this waits in a nameless temporary file."""
 
+Uploads = dict[str, list[IO[bytes]]]
 T = TypeVar("T")
 
 
+class _Intake:
+    """Counts one body's bytes as they arrive, since its Content-Length may be absent."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._size = 0
+        self._check(call.request.content_length or 0)
+
+    def _check(self, size: int) -> None:
+        if size > (limit := self._call.limits.max_body_bytes):
+            message = f"the body is over the limit of {limit:,} bytes (maxBodyBytes)"
+            raise ApiError(413, message, code="too_large")
+
+    def count(self, data: bytes) -> bytes:
+        self._size += len(data)
+        self._check(self._size)
+        self._call.hold(len(data))
+        return data
+
+    async def wait(self, reading: Awaitable[T]) -> T:
+        seconds = self._call.limits.write_seconds
+        try:
+            async with asyncio.timeout(seconds):
+                return await reading
+        except TimeoutError:
+            raise ApiError(408, f"the body stalled for {seconds:g} s", code="timeout") from None
+        except (HttpProcessingError, web.RequestPayloadError) as error:
+            raise ApiError(400, "the body's framing or encoding is broken") from error
+
+
 async def read_json(call: Call) -> dict[str, Any]:
-    intake, content = Intake(call), call.request.content
+    intake, content = _Intake(call), call.request.content
     if content.is_eof() and content.exception() is None:  # it came with the headers
         return decode_object(intake.count(content.read_nowait()))
     body = bytearray()
@@ -66,97 +97,61 @@ def _too_deep() -> ApiError:
     return ApiError(400, f"the JSON is nested more than {MAX_DEPTH} deep", code="too_deep")
 
 
-@dataclass
-class Form:
-    fields: dict[str, Any] = field(default_factory=dict)
-    """Strings. `name[]` becomes a list under `name`. Empty ones are left out."""
-    files: dict[str, list[IO[bytes]]] = field(default_factory=dict)
-    """By name, without any `[]`. They are closed when the call ends."""
+class FormPart(NamedTuple):
+    name: str
+    value: str | IO[bytes]
+    """A file is closed when the call ends."""
+    filename: str | None
+    content_type: str | None
 
 
-async def read_form(call: Call) -> Form:
-    if call.request.content_type != "multipart/form-data":
-        raise ApiError(400, "the body must be multipart/form-data", code="invalid_form")
-    with refusing_malformed_form():
-        return await _read_parts(call)
+async def read_form(call: Call, *file_names: str) -> tuple[dict[str, Any], Uploads]:
+    """The fields that are not empty, and the files, by their names without any `[]`.
 
-
-@contextmanager
-def refusing_malformed_form() -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, KeyError, RuntimeError, AssertionError) as error:  # aiohttp raises each
-        raise ApiError(400, "the multipart form is malformed", code="invalid_form") from error
-
-
-async def _read_parts(call: Call) -> Form:
-    form, intake = Form(), Intake(call)
-    reader = await call.request.multipart()
-    for _ in range(MAX_PARTS + 1):
-        part = await intake.wait(reader.next())
-        if part is None:
-            return form
-        if not (isinstance(part, BodyPartReader) and part.name and part.name.isprintable()):
-            raise ValueError("a part with no name, or one that is not UTF-8")
+    A field is a string, or a list if it has `[]` or is repeated.
+    """
+    fields: dict[str, Any] = {}
+    uploads: Uploads = {}
+    for part in await read_parts(call):
         name = part.name.removesuffix("[]")
-        if part.filename is not None:
-            form.files.setdefault(name, []).append(await _spool(call, intake.pieces(part)))
-        elif text := await _read_text(name, intake.pieces(part)):
-            if name == part.name:
-                form.fields[name] = text
-            elif isinstance(values := form.fields.setdefault(name, []), list):
-                values.append(text)
-    raise ApiError(413, f"the form has more than {MAX_PARTS} parts", code="too_large")
+        if not isinstance(part.value, str):
+            if name not in file_names:
+                raise unsupported(name[:100], f"a file named {name[:100]!r}")
+            uploads.setdefault(name, []).append(part.value)
+        elif part.value:
+            earlier = fields.get(name, [])
+            values = [*([earlier] if isinstance(earlier, str) else earlier), part.value]
+            fields[name] = values if earlier or name != part.name else part.value
+    return fields, uploads
 
 
-async def _spool(call: Call, pieces: AsyncIterator[bytes]) -> IO[bytes]:
+async def read_parts(call: Call) -> list[FormPart]:
+    if call.request.content_type != FORM:
+        raise ApiError(400, f"the body must be {FORM}", code="invalid_form")
+    parts: list[FormPart] = []
+    try:
+        intake, reader = _Intake(call), await call.request.multipart()
+        while (part := await intake.wait(reader.next())) is not None:
+            if len(parts) == MAX_PARTS:
+                raise ApiError(413, f"the form has more than {MAX_PARTS} parts", code="too_large")
+            if not isinstance(part, BodyPartReader):
+                raise ValueError("a form within a form")
+            parts.append(await _read_part(call, part, intake))
+    except (ValueError, TypeError, KeyError, RuntimeError, AssertionError) as error:
+        raise ApiError(400, "the multipart form is malformed", code="invalid_form") from error
+    return parts
+
+
+async def _read_part(call: Call, part: BodyPartReader, intake: _Intake) -> FormPart:
+    header = Message()  # aiohttp's own parser fails on a file's name that has two semicolons
+    header["Content-Disposition"] = part.headers.get("Content-Disposition", "")
+    name, filename = header.get_param("name", header="Content-Disposition"), header.get_filename()
+    if not (name and isinstance(name, str) and name.isascii()):
+        raise ValueError("a part with no name in ASCII")
     file = SpooledTemporaryFile(SPOOL_BYTES)  # noqa: SIM115
     call.files.append(file)
-    async for piece in pieces:
-        file.write(piece)
+    while not part.at_eof():
+        file.write(intake.count(await intake.wait(part.read_chunk(2**18))))
     file.seek(0)
-    return file
-
-
-async def _read_text(name: str, pieces: AsyncIterator[bytes]) -> str:
-    data = bytearray()
-    async for piece in pieces:
-        data += piece
-        if len(data) > MAX_FIELD_BYTES:
-            message = f"a form field may have {MAX_FIELD_BYTES:,} bytes; send a file as a file"
-            raise ApiError(413, message, code="too_large", param=name[:100])
-    return data.decode("utf-8-sig")
-
-
-class Intake:
-    """Counts one body's bytes as they arrive, since its Content-Length may be absent."""
-
-    def __init__(self, call: Call) -> None:
-        self._call = call
-        self._size = 0
-        self._check(call.request.content_length or 0)
-
-    def _check(self, size: int) -> None:
-        if size > (limit := self._call.limits.max_body_bytes):
-            message = f"the body is over the limit of {limit:,} bytes (maxBodyBytes)"
-            raise ApiError(413, message, code="too_large")
-
-    def count(self, data: bytes) -> bytes:
-        self._size += len(data)
-        self._check(self._size)
-        self._call.hold(len(data))
-        return data
-
-    async def wait(self, reading: Awaitable[T]) -> T:
-        seconds = self._call.limits.write_seconds
-        try:
-            async with asyncio.timeout(seconds):
-                return await reading
-        except TimeoutError:
-            raise ApiError(408, f"the body stalled for {seconds:g} s", code="timeout") from None
-        except (HttpProcessingError, web.RequestPayloadError) as error:
-            raise ApiError(400, "the body's framing or encoding is broken") from error
-
-    async def pieces(self, part: BodyPartReader) -> AsyncIterator[bytes]:
-        while not part.at_eof():
-            yield self.count(await self.wait(part.read_chunk(2**18)))
+    value = file.read().decode("utf-8-sig") if filename is None else file
+    return FormPart(name, value, filename, part.headers.get("Content-Type"))

@@ -1,6 +1,7 @@
 """One HTTP request on its way through the master: what a route's handler is given."""
 
 import asyncio
+import hmac
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,8 @@ from omnistage_api.graph import Kind, NoRouteError, Route, Stage, Task, find_rou
 from omnistage_runtime.chunk import Chunk
 from omnistage_runtime.master.answer import Answer
 from omnistage_runtime.master.errors import ApiError
-from omnistage_runtime.master.http.keys import Keys
+from omnistage_runtime.master.http.keys import Keys, presented_key
+from omnistage_runtime.master.http.video_jobs import Jobs
 from omnistage_runtime.master.order import Order
 from omnistage_runtime.master.state import Master
 
@@ -36,6 +38,7 @@ class Shared:
 
     master: Master
     keys: Keys
+    jobs: Jobs
     held_bytes: int = 0
     """Of bodies and decoded media, over all open calls."""
     transcripts: dict[bytes, str] = field(default_factory=dict)
@@ -56,12 +59,21 @@ class Call:
         self.limits: Limits = shared.master.dispatcher.table.limits
         self.pin = request.headers.get(REVISION_HEADER) or None
         self.proof = False
+        """Whether the master itself sent the request."""
         self.answer: Answer | None = None
         """The last one that was opened."""
         self.stream: web.StreamResponse | None = None
         """The response, once its headers have left."""
         self.files: list[IO[bytes]] = []
         self.held_bytes = 0
+
+    def authenticate(self) -> None:
+        """A 401 unless the key is valid now. A WebSocket asks again while it is open."""
+        key = presented_key(self.request)
+        self.proof = hmac.compare_digest(key, self.master.own_token.encode())
+        if not (self.proof or self.shared.keys.admit(key)):
+            message = "the API key is not valid" if key else "send an API key as a bearer token"
+            raise ApiError(401, message, code="invalid_api_key")
 
     @property
     def graph(self) -> tuple[Stage, ...]:

@@ -48,7 +48,7 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 
 
-class AudioOptions(Struct):
+class AudioOptions(Struct, forbid_unknown_fields=True):
     voice: str | VoiceId = ""
     format: AudioFormat | None = None
 

@@ -6,24 +6,15 @@ from typing import IO, TYPE_CHECKING, Annotated, Any, TypeVar
 
 from msgspec import Meta, Struct
 
-from omnistage_runtime.master.http.bodies import read_form, read_json
+from omnistage_runtime.master.http.bodies import FORM, Uploads, read_form, read_json
 from omnistage_runtime.master.http.call import Call
-from omnistage_runtime.master.http.fields import (
-    Count,
-    changed,
-    inline_data,
-    invalid,
-    parse,
-    unsupported,
-)
+from omnistage_runtime.master.http.fields import Count, Prompt, changed, inline_data, invalid, parse
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-Prompt = Annotated[str, Meta(max_length=32_000)]
 Scale = Annotated[float, Meta(ge=0, le=100)]
-Uploads = dict[str, list[IO[bytes]]]
 
 
 class Drawing(Struct, kw_only=True):
@@ -68,15 +59,8 @@ async def read_drawing(
     call: Call, shape: type[D], *pictures: str
 ) -> tuple[D, dict[str, Any], Uploads]:
     """A form or JSON: the body, the fields that `shape` lacks, and the uploads by these names."""
-    is_form = call.request.content_type == "multipart/form-data"
-    uploads: Uploads = {}
-    if is_form:
-        form = await read_form(call)
-        fields, uploads = form.fields, form.files
-    else:
-        fields = await read_json(call)
-    for name in uploads.keys() - pictures:
-        raise unsupported(name[:100], f"a file named {name[:100]!r}")
+    is_form = call.request.content_type == FORM
+    fields, uploads = await read_form(call, *pictures) if is_form else (await read_json(call), {})
     for name in pictures:
         # The official client writes an object in a form as `name[key]`.
         if value := fields.pop(name, None) or fields.pop(f"{name}[image_url]", None):

@@ -23,6 +23,7 @@ OPENAI_VOICES = frozenset({
 })  # fmt: skip
 
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
+Prompt = Annotated[str, Meta(max_length=32_000)]
 S = TypeVar("S", bound=Struct)
 
 
@@ -58,7 +59,7 @@ def convert(value: object, shape: type[S], *, strict: bool = True) -> S:
         raise invalid(None, "a field's name is not UTF-8") from None
     except msgspec.ValidationError as error:
         problem, _, place = str(error).partition(" - at `$.")
-        path = [place.rstrip("`"), *re.findall(r"missing required field `(\w+)`", problem)]
+        path = [place.rstrip("`"), *re.findall(r"(?:required|unknown) field `(\w+)`", problem)]
         param = ".".join(filter(None, path))[:100] or None
         message = f"{param}: {problem[:200]}" if param else problem[:200]
         raise invalid(param, message) from None

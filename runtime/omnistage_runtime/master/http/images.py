@@ -32,6 +32,8 @@ class ImageBody(Drawing, kw_only=True):
             raise unsupported(name)
         if self.response_format != "b64_json":
             raise unsupported("response_format", "a response_format other than b64_json")
+        if self.output_format == "png" and self.output_compression < 100:
+            raise invalid("output_compression", "output_compression is for jpeg and webp, not png")
         asked = changed(self, "n", "quality", "background", "moderation")
         return super().params() | {k: v for k, v in asked.items() if v not in _USUAL}
 

@@ -3,11 +3,13 @@
 import base64
 import hashlib
 import io
+import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from functools import partial
+from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from omnistage_api.graph import Kind
 from omnistage_runtime.chunk import Chunk
@@ -17,15 +19,21 @@ from omnistage_runtime.master.http.fields import inline_data, unsupported
 
 MAX_DECODED_BYTES = 256 * 2**20
 """For all the audio and images of one chat request, which are held whole."""
+DETAIL_PIXELS = {"low": 512**2, "auto": 2048**2, "high": 2048**2, "original": math.inf}
 REMEMBERED_TRANSCRIPTS = 4096
 AUDIO_ID_PREFIX = "audio_"
 
+Detail = Literal["low", "auto", "high", "original"]
 Turn = dict[str, Any]
 """One of `Request.messages`."""
 
 
 class Url(Struct):
     url: str
+
+
+class ImageUrl(Url):
+    detail: Detail | None = None
 
 
 class Data(Struct):
@@ -41,7 +49,7 @@ class RefusalPart(Struct, tag="refusal"):
 
 
 class ImagePart(Struct, tag="image_url"):
-    image_url: Url | str
+    image_url: ImageUrl | str
 
 
 class AudioPart(Struct, tag="input_audio"):
@@ -73,6 +81,8 @@ class ToolCall(Struct):
 class Message(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[Part] | None = None
+    name: Annotated[str, Meta(max_length=256)] | None = None
+    refusal: str | None = None
     audio: EarlierAudio | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
@@ -105,7 +115,7 @@ def split_last_turn(turns: list[Turn]) -> tuple[list[Turn], list[Chunk]]:
         return turns, [Chunk(text=content)]
     text = "\n".join(part["text"] for part in content if part["type"] == "text")
     inputs = [Chunk(**{part["type"]: part[part["type"]]}) for part in content]
-    return [*turns[:-1], {"role": "user", "content": text}], inputs
+    return [*turns[:-1], turns[-1] | {"content": text}], inputs
 
 
 def turn(role: str, parts: list[dict[str, Any]]) -> Turn:
@@ -136,7 +146,7 @@ async def read_turns(call: Call, messages: Sequence[Message]) -> list[Turn]:
     turns = []
     for index, message in enumerate(messages):
         param = f"messages[{index}]"
-        tool_use = _tool_use(message, param)
+        others = _tool_use(message, param) | ({"name": message.name} if message.name else {})
         role = "system" if message.role == "developer" else message.role
         content = message.content
         if not content and message.audio:
@@ -144,14 +154,14 @@ async def read_turns(call: Call, messages: Sequence[Message]) -> list[Turn]:
         if content is None and role != "assistant":
             raise ApiError(400, f"{param} has no content", param=f"{param}.content")
         if not isinstance(content, list):
-            turns.append({"role": role, "content": content or ""} | tool_use)
+            turns.append({"role": role, "content": content or message.refusal or ""} | others)
             continue
         earlier = index < len(messages) - 1 or role != "user"
         parts = [
             await reader.read(part, f"{param}.content[{n}]", earlier)
             for n, part in enumerate(content)
         ]
-        turns.append(turn(role, parts) | tool_use)
+        turns.append(turn(role, parts) | others)
     return turns
 
 
@@ -177,8 +187,10 @@ class PartReader:
         match part:
             case TextPart(text) | RefusalPart(text):
                 return {"type": "text", "text": text}
-            case ImagePart(Url(data) | str(data)):
+            case ImagePart(str(data)):
                 return await self._decode("image", data, param)
+            case ImagePart(ImageUrl(data, detail)):
+                return await self._decode("image", data, param, detail)
             case AudioPart(Data(data)) | AudioUrlPart(Url(data)):
                 call = self._call
                 scribe = earlier and call.route("transcription", {"audio"}, {"text"})
@@ -192,30 +204,32 @@ class PartReader:
         transcripts, key = self._call.shared.transcripts, hashlib.sha256(data.encode()).digest()
         if (text := transcripts.pop(key, None)) is None:
             room = self._room
-            inputs = [Chunk(audio=(await self._decode("audio", data, param))["audio"])]
-            async with self._call.open(
-                self._call.order("transcription", inputs, {"text"})
-            ) as heard:
-                text = "".join([chunk.text async for chunk in heard]).strip()
+            audio = (await self._decode("audio", data, param))["audio"]
+            order = self._call.order("transcription", [Chunk(audio=audio)], {"text"})
+            async with self._call.open(order) as heard:
+                text = "".join(chunk.text for chunk in await heard.whole()).strip()
             self._room = room
         transcripts[key] = text
         if len(transcripts) > REMEMBERED_TRANSCRIPTS:
             del transcripts[next(iter(transcripts))]
         return text
 
-    async def _decode(self, kind: Kind, data: str, param: str) -> dict[str, Any]:
+    async def _decode(
+        self, kind: Kind, data: str, param: str, detail: Detail | None = None
+    ) -> dict[str, Any]:
         if not any(kind in stage.takes for stage in self._call.graph):
             raise ApiError(400, f"no stage of this model takes {kind}", param=param)
         room = self._room
-        decode = self._decode_image if kind == "image" else self._decode_audio
+        decode = partial(self._decode_image, detail) if kind == "image" else self._decode_audio
         value = await self._call.decode(lambda: decode(io.BytesIO(inline_data(data, param)), param))
         self._call.hold(room - self._room)
         return {"type": kind, kind: value}
 
-    def _decode_image(self, file: io.BytesIO, param: str) -> object:
+    def _decode_image(self, detail: Detail | None, file: io.BytesIO, param: str) -> object:
         from omnistage_runtime.master.media.images import decode_image
 
-        image = decode_image(file, self._call.limits.max_pixels, param)
+        shrink_to = DETAIL_PIXELS[detail or "auto"]
+        image = decode_image(file, self._call.limits.max_pixels, param, shrink_to=shrink_to)
         self._spend(image.nbytes, param)
         return image
 
@@ -234,6 +248,6 @@ class PartReader:
         if self._room < 0:
             message = (
                 f"the audio and images of one chat may take {MAX_DECODED_BYTES >> 20} MiB decoded; "
-                "send a long recording to /v1/audio/transcriptions"
+                "send images with less detail, or a long recording to /v1/audio/transcriptions"
             )
             raise ApiError(413, message, code="too_large", param=param)

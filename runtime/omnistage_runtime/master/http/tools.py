@@ -84,5 +84,5 @@ def join_calls(pieces: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
         empty = {"id": piece.get("id"), "type": "function"}
         call = calls.setdefault(piece["index"], empty | {"function": {"name": "", "arguments": ""}})
         for part in ("name", "arguments"):
-            call["function"][part] += piece.get("function", {}).get(part, "")
+            call["function"][part] += (piece.get("function") or {}).get(part) or ""
     return list(calls.values())

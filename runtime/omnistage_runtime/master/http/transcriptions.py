@@ -15,7 +15,7 @@ from omnistage_runtime.chunk import Audio, Chunk
 from omnistage_runtime.master.errors import ApiError
 from omnistage_runtime.master.http.bodies import read_form
 from omnistage_runtime.master.http.call import DONE, Call, Endpoint, event, json_response, new_id
-from omnistage_runtime.master.http.fields import changed, parse, unsupported
+from omnistage_runtime.master.http.fields import Prompt, changed, parse, unsupported
 from omnistage_runtime.master.http.subtitles import Segment, srt, vtt
 from omnistage_runtime.master.order import Order
 
@@ -31,7 +31,7 @@ _UNMEASURED = {
 class TranscriptionBody(Struct):
     model: str | None = None
     language: str = ""
-    prompt: str = ""
+    prompt: Prompt = ""
     temperature: Annotated[float, Meta(ge=0, le=2)] = 0
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
     timestamp_granularities: list[str] | str = []
@@ -90,10 +90,10 @@ def _segments(chunk: Chunk) -> list[Segment]:
 
 
 async def transcribe(task: Task, call: Call) -> web.StreamResponse:
-    form = await read_form(call)
-    if len(files := form.files.get("file", [])) != 1:
+    fields, uploads = await read_form(call, "file")
+    if len(files := uploads.get("file", [])) != 1:
         raise ApiError(400, "send one recording, as the file named `file`", param="file")
-    body, extras = parse(form.fields, TranscriptionBody, strict=False)
+    body, extras = parse(fields, TranscriptionBody, strict=False)
     call.model(body.model)
     order = call.order(task, [], {"text"}, params=extras | _params(body), seed=body.seed)
 

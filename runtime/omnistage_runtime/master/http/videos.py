@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any, Literal
-from weakref import WeakKeyDictionary
 
 import aiohttp
 import msgspec
@@ -15,14 +14,12 @@ from msgspec import Meta, Struct
 
 from omnistage_runtime.chunk import Chunk
 from omnistage_runtime.master.answer import Answer
-from omnistage_runtime.master.dispatcher import Dispatcher
 from omnistage_runtime.master.errors import ApiError
 from omnistage_runtime.master.http.call import TIMELINE_HEADER, Call, Endpoint, json_response
 from omnistage_runtime.master.http.drawing import Drawing, read_drawing, read_picture
 from omnistage_runtime.master.http.fields import Count, changed, convert, invalid, unsupported
-from omnistage_runtime.master.http.video_jobs import Home, Job, Jobs
+from omnistage_runtime.master.http.video_jobs import Home, Job
 from omnistage_runtime.master.order import Order
-from omnistage_runtime.master.state import Master
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +29,6 @@ VERDICT_SECONDS = (10, 2)
 FETCH_SECONDS = 30
 """How long a master that is shutting down keeps a video that it has only just finished."""
 SIBLING_TIMEOUT = aiohttp.ClientTimeout(sock_connect=3, sock_read=10)
-
-_jobs: WeakKeyDictionary[Dispatcher, Jobs] = WeakKeyDictionary()
 
 
 class VideoBody(Drawing, kw_only=True):
@@ -49,9 +44,8 @@ class VideoBody(Drawing, kw_only=True):
             return params
         if self.num_frames is not None:
             raise invalid("num_frames", "give seconds or num_frames, not both")
-        return params | {
-            "seconds": convert({"seconds": self.seconds}, _Length, strict=False).seconds
-        }
+        length = convert({"seconds": self.seconds}, _Length, strict=False)
+        return params | {"seconds": length.seconds}
 
 
 class _Length(Struct):
@@ -59,15 +53,18 @@ class _Length(Struct):
 
 
 class Page(Struct):
+    """The query of a list."""
+
     after: str = ""
     limit: Annotated[int, Meta(ge=0, le=100)] = 20
     order: Literal["asc", "desc"] = "desc"
 
-
-def _jobs_of(master: Master) -> Jobs:
-    if master.dispatcher not in _jobs:
-        _jobs[master.dispatcher] = Jobs(master.addresses.http)
-    return _jobs[master.dispatcher]
+    def response(self, views: list[dict[str, Any]], more: bool = False) -> web.Response:
+        """`views` are in order, and begin after `after`."""
+        data = views[: self.limit]
+        first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
+        ends = {"first_id": first, "last_id": last, "has_more": more or len(views) > self.limit}
+        return json_response({"object": "list", "data": data} | ends)
 
 
 async def create(call: Call) -> web.Response:
@@ -80,7 +77,7 @@ async def create(call: Call) -> web.Response:
         inputs.append(Chunk(image=await read_picture(call, files, name)))
     order = call.order("video", inputs, {"video"}, params=params, seed=body.seed)
 
-    jobs = _jobs_of(call.master)
+    jobs = call.shared.jobs
     job = Job(
         id=jobs.home.new_id(call.master.key),
         model=model,
@@ -123,7 +120,7 @@ async def _run(call: Call, job: Job, order: Order, lossless: bool) -> None:
         except Exception:
             log.exception("a video could not be encoded")
             job.error = ApiError(500, "the master failed to encode the video: its log says where")
-        _jobs_of(master).end(job)
+        call.shared.jobs.end(job)
         if master.stopping and not job.error:
             with suppress(TimeoutError):
                 await asyncio.wait_for(job.fetched.wait(), FETCH_SECONDS)
@@ -165,13 +162,13 @@ def _timed(timeline: str | None) -> dict[str, str]:
 
 
 def _delete(call: Call, job: Job) -> web.Response:
-    _jobs_of(call.master).drop(job.id)
+    call.shared.jobs.drop(job.id)
     return json_response({"id": job.id, "object": "video.deleted", "deleted": True})
 
 
 async def _at_home(handler: Callable[[Call, Job], web.Response], call: Call) -> web.Response:
     """Runs the handler on the master that holds the job."""
-    job_id, jobs = call.request.match_info["id"], _jobs_of(call.master)
+    job_id, jobs = call.request.match_info["id"], call.shared.jobs
     home = Home.of(job_id, call.master.key)
     if home == jobs.home:
         return handler(call, jobs.find(job_id))
@@ -208,7 +205,7 @@ async def _forward(call: Call, address: str) -> web.Response:
 async def list_jobs(call: Call) -> web.Response:
     """Every master gives its own part of the page."""
     page = convert(dict(call.request.query), Page, strict=False)
-    views = [job.view() for job in _jobs_of(call.master).by_id.values()]
+    views = [job.view() for job in call.shared.jobs.by_id.values()]
     more = False
     if FORWARDED_HEADER not in call.request.headers:
         parts = await asyncio.gather(*(_list_at(call, each) for each in call.master.siblings()))
@@ -220,10 +217,7 @@ async def list_jobs(call: Call) -> web.Response:
         views = [
             v for v in views if v["id"] != page.after and (v["id"] < page.after) == newest_first
         ]
-    data = views[: page.limit]
-    first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
-    ends = {"first_id": first, "last_id": last, "has_more": more or len(views) > page.limit}
-    return json_response({"object": "list", "data": data} | ends)
+    return page.response(views, more)
 
 
 async def _list_at(call: Call, address: str) -> Any:

@@ -62,13 +62,22 @@ def _length(container: InputContainer) -> float:
 
 
 def _frames(container: InputContainer) -> Iterator[av.AudioFrame]:
-    damaged = 0
-    for packet in container.demux(container.streams.audio[0]):
+    damaged, stream = 0, container.streams.audio[0]
+    for packet in container.demux(stream):
         try:
             yield from packet.decode()
-        except av.InvalidDataError:
-            if (damaged := damaged + 1) > MAX_DAMAGED_PACKETS:
+        except (av.InvalidDataError, av.error.PatchWelcomeError):
+            if stream.codec_context.name.startswith("amr"):
+                yield _amr_pause(stream.rate)
+            elif (damaged := damaged + 1) > MAX_DAMAGED_PACKETS:
                 raise
+
+
+def _amr_pause(rate: int) -> av.AudioFrame:
+    """A telephone writes a pause as 20 ms frames with no speech, which FFmpeg does not decode."""
+    frame = av.AudioFrame.from_ndarray(np.zeros((1, rate // 50), np.float32), "fltp", "mono")
+    frame.rate = rate
+    return frame
 
 
 def _decode(container: InputContainer) -> Iterator[Audio]:

@@ -15,7 +15,8 @@ class Mp4:
     """H.264. It blocks, so call it on a thread, and on one at a time."""
 
     def __init__(self, first: Video, *, lossless: bool) -> None:
-        _, self.height, self.width, _ = first.frames.shape
+        # The usual pixel format needs even sides, so an odd one is stretched by a pixel.
+        self.height, self.width = (n if lossless else n + n % 2 for n in first.frames.shape[1:3])
         self.fps = first.fps
         self.frames = 0
         self._file = io.BytesIO()

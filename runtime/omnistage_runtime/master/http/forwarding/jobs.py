@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from omnistage_runtime.master.errors import ApiError
 from omnistage_runtime.master.http.call import Call, json_response
+from omnistage_runtime.master.http.fields import convert
 from omnistage_runtime.master.http.forwarding import questions
 from omnistage_runtime.master.http.forwarding.heads import (
     Reply,
@@ -15,6 +16,7 @@ from omnistage_runtime.master.http.forwarding.heads import (
     routable_heads,
     tag_of,
 )
+from omnistage_runtime.master.http.videos import Page
 
 _IDS = ("id", "session_id")
 
@@ -36,21 +38,14 @@ async def visit(call: Call, name: str) -> web.StreamResponse:
 
 
 async def list_videos(call: Call) -> web.Response:
-    query = call.request.query
-    order, limit, after = query.get("order", "desc"), query.get("limit", "100"), query.get("after")
-    if order not in ("asc", "desc"):
-        raise ApiError(400, "order must be asc or desc", param="order")
-    if limit not in map(str, range(101)):
-        raise ApiError(400, "limit must be from 0 to 100", param="limit")
-    pages = await ask_all(call, "/v1/videos")
-    jobs = [_tagged(job, head.tag) for head, page in pages.items() for job in page["data"]]
-    jobs.sort(key=lambda job: (job["created_at"], job["id"]), reverse=order == "desc")
-    if after is not None:
+    page = convert(dict(call.request.query), Page, strict=False)
+    lists = await ask_all(call, "/v1/videos")
+    jobs = [_tagged(job, head.tag) for head, each in lists.items() for job in each["data"]]
+    jobs.sort(key=lambda job: (job["created_at"], job["id"]), reverse=page.order == "desc")
+    if page.after:
         ids = [job["id"] for job in jobs]
-        jobs = jobs[ids.index(after) + 1 :] if after in ids else []
-    page = jobs[: int(limit)]
-    ends = {"first_id": page[0]["id"], "last_id": page[-1]["id"]} if page else {}
-    return json_response({"object": "list", "data": page, "has_more": page != jobs} | ends)
+        jobs = jobs[ids.index(page.after) + 1 :] if page.after in ids else []
+    return page.response(jobs)
 
 
 async def _tagged_reply(reply: Reply, tag: str) -> web.StreamResponse:

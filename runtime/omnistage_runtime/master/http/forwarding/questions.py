@@ -6,18 +6,11 @@ Upstream never sees the client's own bytes, so it cannot read them differently f
 from typing import Any
 
 import msgspec
-from aiohttp import BodyPartReader
 from msgspec.structs import replace
 
-from omnistage_runtime.master.errors import ApiError
-from omnistage_runtime.master.http.bodies import (
-    MAX_PARTS,
-    Intake,
-    read_json,
-    refusing_malformed_form,
-)
+from omnistage_runtime.master.http.bodies import FORM, FormPart, read_json, read_parts
 from omnistage_runtime.master.http.call import Call
-from omnistage_runtime.master.http.fields import OPENAI_VOICES
+from omnistage_runtime.master.http.fields import OPENAI_VOICES, unsupported
 from omnistage_runtime.master.http.forwarding.locators import refuse_locators
 from omnistage_runtime.relayed import Part, Question
 
@@ -30,8 +23,8 @@ def bare(call: Call) -> Question:
 
 
 async def with_body(call: Call) -> Question:
-    if call.request.content_type == "multipart/form-data":
-        return replace(bare(call), form=await read_parts(call))
+    if call.request.content_type == FORM:
+        return replace(bare(call), form=[_relayed(call, part) for part in await read_parts(call)])
     if call.request.body_exists:
         return with_json(call, await read_json(call))
     return bare(call)
@@ -59,30 +52,13 @@ def _checked(call: Call, name: str, value: str) -> str:
     return value
 
 
-async def read_parts(call: Call) -> list[Part]:
-    with refusing_malformed_form():
-        return await _read_parts(call)
-
-
-async def _read_parts(call: Call) -> list[Part]:
-    parts: list[Part] = []
-    intake, reader = Intake(call), await call.request.multipart()
-    while (part := await intake.wait(reader.next())) is not None:
-        if len(parts) == MAX_PARTS:
-            raise ApiError(413, f"the form has more than {MAX_PARTS} parts", code="too_large")
-        if not isinstance(part, BodyPartReader) or not _is_plain(name := part.name or ""):
-            raise ValueError("a part with no plain name")
-        data = b"".join([piece async for piece in intake.pieces(part)])
-        if part.filename is None:
-            parts.append(Part(name, _checked(call, name, data.decode("utf-8-sig")).encode()))
-        else:
-            # Upstream takes an upload's format from these two.
-            suffix = part.filename.rpartition(".")[2]
-            filename = f"upload.{suffix}" if suffix.isalnum() and suffix.isascii() else "upload"
-            kind = part.headers.get("Content-Type", "application/octet-stream")
-            parts.append(Part(name, data, filename, kind))
-    return parts
-
-
-def _is_plain(name: str) -> bool:
-    return name.isascii() and name.removesuffix("[]").isidentifier()
+def _relayed(call: Call, part: FormPart) -> Part:
+    if not part.name.removesuffix("[]").isidentifier():
+        raise unsupported(part.name[:100])
+    if isinstance(part.value, str):
+        return Part(part.name, _checked(call, part.name, part.value).encode())
+    # Upstream takes an upload's format from its suffix and its type.
+    suffix = (part.filename or "").rpartition(".")[2]
+    filename = f"upload.{suffix}" if suffix.isalnum() and suffix.isascii() else "upload"
+    kind = part.content_type or "application/octet-stream"
+    return Part(part.name, part.value.read(), filename, kind)

@@ -47,9 +47,8 @@ async def _prove(call: Call) -> web.StreamResponse:
 
 async def _speech(call: Call) -> web.StreamResponse:
     body = await read_json(call)
-    async with ask(
-        call, questions.with_json(call, body), await voices.keeper_for(call, body)
-    ) as reply:
+    question = questions.with_json(call, body)
+    async with ask(call, question, await voices.keeper_for(call, body)) as reply:
         return await reply.pass_on()
 
 

@@ -13,7 +13,6 @@ from omnistage_runtime.master.http.bodies import decode_object
 from omnistage_runtime.master.http.call import Call
 from omnistage_runtime.master.http.forwarding import questions, voices
 from omnistage_runtime.master.http.forwarding.heads import Reply, ask
-from omnistage_runtime.master.http.keys import presented_key
 from omnistage_runtime.master.http.realtime.connection import socket_for
 from omnistage_runtime.relayed import Closed, Frame, wrap
 
@@ -90,9 +89,9 @@ async def _to_client(socket: web.WebSocketResponse, reply: Reply) -> Closed | No
 
 
 async def _watch_key(call: Call) -> None:
-    while call.shared.keys.admit(presented_key(call.request)):
+    while True:
         await asyncio.sleep(1)
-    raise ApiError(401, "the API key is no longer valid", code="invalid_api_key")
+        call.authenticate()
 
 
 def _frame(call: Call, message: WSMessage) -> Frame:

@@ -10,7 +10,6 @@ from aiohttp import WSCloseCode, WSMsgType, web
 from omnistage_runtime.master.errors import ApiError
 from omnistage_runtime.master.http.bodies import decode_object
 from omnistage_runtime.master.http.call import Call, Endpoint
-from omnistage_runtime.master.http.keys import presented_key
 from omnistage_runtime.master.http.realtime.events import Outbox
 
 if TYPE_CHECKING:
@@ -79,11 +78,10 @@ async def _receive(socket: web.WebSocketResponse, session: "Session", outbox: Ou
 
 async def _watch(call: Call, session: "Session") -> None:
     """Raises the reason for the server to end the conversation, once there is one."""
-    key, serving_at = presented_key(call.request), time.monotonic()
+    serving_at = time.monotonic()
     while True:
         await asyncio.sleep(1)
-        if not (call.proof or call.shared.keys.admit(key)):
-            raise ApiError(401, "the API key is no longer valid", code="invalid_api_key")
+        call.authenticate()
         if not call.master.stopping:
             serving_at = time.monotonic()
             continue

@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 
 from omnistage_runtime.master.errors import ApiError
 from omnistage_runtime.master.http.call import new_id
+from omnistage_runtime.master.http.messages import Detail
 
 Id = Annotated[str, Meta(max_length=256)]
 
@@ -20,6 +21,7 @@ class Content(Struct):
     transcript: str | None = None
     audio: str | None = None
     image_url: str | None = None
+    detail: Detail | None = None
 
 
 class NewItem(Struct):

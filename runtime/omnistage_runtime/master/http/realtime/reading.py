@@ -5,7 +5,7 @@ import asyncio
 from omnistage_runtime.master.errors import ApiError
 from omnistage_runtime.master.http.call import Call, new_id
 from omnistage_runtime.master.http.fields import inline_data
-from omnistage_runtime.master.http.messages import ImagePart, PartReader
+from omnistage_runtime.master.http.messages import ImagePart, ImageUrl, PartReader
 from omnistage_runtime.master.http.realtime.conversation import (
     Conversation,
     Item,
@@ -43,14 +43,15 @@ class ItemReader:
 
     async def _part(self, role: str, content: Content) -> Part:
         if role == "user" and content.type == "input_image":
-            image = ImagePart(content.image_url or "")
-            media = await self._pictures.read(image, "image_url", False)
+            image = ImagePart(ImageUrl(content.image_url or "", content.detail))
+            media = await self._pictures.read(image, "image_url", earlier=False)
             return Part(content.type, media=media, size=media["image"].nbytes)
         if role == "user" and content.type == "input_audio" and content.audio:
             data = inline_data(content.audio, "audio")
             audio = await asyncio.to_thread(decode, data, self._codec)
             if audio.seconds > (limit := self._call.limits.max_audio_seconds):
-                raise ApiError(413, f"audio is over the limit of {limit:g} s", param="audio")
+                message = f"audio is over the limit of {limit:g} s (maxAudioSeconds)"
+                raise ApiError(413, message, code="too_large", param="audio")
             return audio_part(audio)
         if (text := content.transcript if content.text is None else content.text) is None:
             raise ApiError(400, f"this {content.type} has no text", param="item.content")

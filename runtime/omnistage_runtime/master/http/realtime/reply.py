@@ -88,8 +88,10 @@ class Reply:
             self.finish("failed", error=error.body()["error"])
         else:
             self._speech.whole = True
-            reason = _INCOMPLETE.get(self._tally.finish_reason)
-            self.finish("incomplete", reason=reason) if reason else self.finish("completed")
+            if reason := _INCOMPLETE.get(self._tally.finish_reason):
+                self.finish("incomplete", reason=reason)
+            else:
+                self.finish("completed")
 
     async def _order(self, items: Sequence[Item]) -> Order:
         # The stage that answers gets the new audio itself if it can hear, and otherwise, as for
@@ -178,9 +180,11 @@ class Reply:
     def _close_message(self, status: str) -> None:
         self.item.status = "completed" if status == "completed" else "incomplete"
         if self._spoken:
-            if status in ("cancelled", "failed"):
-                unplayed = max(0, self._played_by - time.monotonic()) * (status == "cancelled")
+            if status == "cancelled":
+                unplayed = max(0, self._played_by - time.monotonic())
                 self._part.text = self._speech.heard(self._speech.seconds - unplayed)
+            elif status == "failed":  # the client plays all that it was sent
+                self._part.text = self._speech.heard(self._speech.seconds)
             self._send("response.output_audio.done")
             self._send("response.output_audio_transcript.done", transcript=self._part.text)
         else:

@@ -144,7 +144,7 @@ class Session:
                 self._outbox.send(f"{prefix}_stopped", audio_end_ms=change.at_ms, item_id=item_id)
                 self._commit(change.audio)
                 self._owes_reply = detection.create_response and self._settings.type == "realtime"
-                self._pay_reply()
+                self._start_owed_reply()
 
     def _clear(self, _: Fields) -> None:
         self._microphone.clear()
@@ -264,7 +264,7 @@ class Session:
             Reply(self._call, self._outbox, settings, conversation, options.metadata), items
         )
 
-    def _pay_reply(self) -> None:
+    def _start_owed_reply(self) -> None:
         """A turn that ended during a response is answered after it."""
         if self._owes_reply and not self._reply():
             self._start(Reply(self._call, self._outbox, self._settings, self._conversation, None))
@@ -285,7 +285,7 @@ class Session:
         self._trim()
         self._active_at = time.monotonic()
         if not reply.active:  # else the session itself is ending
-            self._pay_reply()
+            self._start_owed_reply()
 
     def _cancel_response(self, event: Fields) -> None:
         id = convert(event, events.CancelResponse).response_id

@@ -5,7 +5,14 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct, field
 
-from omnistage_runtime.master.http.fields import VoiceId, convert, unsupported
+from omnistage_runtime.master.http.fields import (
+    Count,
+    Prompt,
+    VoiceId,
+    convert,
+    invalid,
+    unsupported,
+)
 from omnistage_runtime.master.http.tools import Function, Tool, ToolChoice
 
 Milliseconds = Annotated[int, Meta(ge=0, le=10_000)]
@@ -36,7 +43,7 @@ class Transcription(Struct, forbid_unknown_fields=True, omit_defaults=True):
     model: str = ""
     """Any name means this model's own transcription route."""
     language: str = ""
-    prompt: str = ""
+    prompt: Prompt = ""
 
 
 class TurnDetection(Struct, forbid_unknown_fields=True):
@@ -81,7 +88,7 @@ class Settings(Struct, forbid_unknown_fields=True):
     output_modalities: Annotated[list[Literal["text", "audio"]], Meta(min_length=1)] = field(
         default_factory=lambda: ["audio"]
     )
-    max_output_tokens: Annotated[int, Meta(ge=1, lt=2**31)] | Literal["inf"] = "inf"
+    max_output_tokens: Count | Literal["inf"] = "inf"
     audio: Sides = field(default_factory=Sides)
     tools: list[FlatTool] = []
     tool_choice: Literal["auto", "none", "required"] | FlatTool = "auto"
@@ -112,7 +119,9 @@ def _merge(old: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
             kept = None if name in _REPLACED_WHOLE else old.get(name)
             value = _merge(kept if isinstance(kept, dict) else {}, value)
             if value.get("type") == "semantic_vad":
-                silence = SILENCE_MS.get(str(value.pop("eagerness", "")), SILENCE_MS["auto"])
+                if not (silence := SILENCE_MS.get(str(value.pop("eagerness", "auto")))):
+                    message = f"eagerness must be one of {', '.join(SILENCE_MS)}"
+                    raise invalid("audio.input.turn_detection.eagerness", message)
                 value |= {"type": "server_vad", "silence_duration_ms": silence}
         merged[name] = value
     return merged

@@ -8,7 +8,7 @@ function askForKey(reason) {
   input.value = "";
   dialog.showModal();
   return new Promise((resolve) => {
-    dialog.addEventListener("close", () => resolve(input.value.trim()), { once: true });
+    dialog.addEventListener("close", () => resolve(input.validity.valid ? input.value.trim() : ""), { once: true });
   });
 }
 
