@@ -95,21 +95,14 @@ class Call:
         return name or dispatcher.model
 
     def order(
-        self,
-        task: Task,
-        inputs: Sequence[Chunk],
-        wants: Collection[Kind],
-        *,
-        seed: int | None = None,
-        **fields: Any,
+        self, task: Task, inputs: Sequence[Chunk], wants: Collection[Kind], **fields: Any
     ) -> Order:
-        """`fields` are the order's `messages`, `params` and `sampling`."""
+        """`fields` are the order's `messages`, `params`, `sampling` and `seed`."""
         return Order(
             id=new_id(),
             task=task,
             inputs=inputs,
             wants=frozenset(wants),
-            seed=None if seed is None else seed % 2**63,
             revision=self.pin,
             traceparent=self.request.headers.get("traceparent", ""),
             proof=self.proof,
