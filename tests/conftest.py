@@ -1,6 +1,12 @@
 import gc
+import signal
 
 import pytest
+
+
+def pytest_configure():
+    """`make test &` starts with SIGINT ignored, which the tests' children would inherit."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(wrapper=True)
