@@ -1,7 +1,7 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: install demo test lint unit packaging vllm e2e bench format generate
+.PHONY: install demo test lint unit kernels packaging vllm e2e bench format generate
 
 # .venv with the project and all that its tests need, then the programs that they run.
 install: .venv/installed
@@ -18,12 +18,12 @@ demo: install
 
 # docs/testing.md describes the tiers.
 test: install
-	@scripts/test.sh style types chart workflows unit packaging vllm e2e
+	@scripts/test.sh style types chart workflows unit kernels packaging vllm e2e
 
 lint: install
 	@scripts/test.sh style types chart workflows
 
-unit packaging vllm e2e: install
+unit kernels packaging vllm e2e: install
 	@scripts/test.sh $@
 
 # A hop between stages, beside Ray Serve, Dynamo and a bare ring. docs/performance.md has the rest.

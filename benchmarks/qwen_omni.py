@@ -67,6 +67,12 @@ def write_shape(folder: Path) -> None:
     transformers.Qwen3OmniMoeConfig(**with_token_ids(shape, ids)).save_pretrained(folder)
 
 
+def card() -> str:
+    name = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+    versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
+    return f"{name}, random weights, {versions}"
+
+
 def time_stock(folder: Path, device: str) -> dict[str, float]:
     """Runs in a process of its own, which gives the device back when it ends."""
     config = transformers.AutoConfig.from_pretrained(folder)
@@ -151,7 +157,7 @@ async def listen(url: str, crowds: list[int], rounds: int):
 
 
 def manifest(folder: Path, args: argparse.Namespace) -> dict:
-    decoding = {"context_tokens": 512, "compile": args.compile, "cuda_graphs": args.graphs}
+    decoding = {"context_tokens": 512, "compile": args.compile}
     options = {"thinker": decoding, "talker": decoding | {"max_frames": FRAMES}, "code2wav": {}}
     stages = [
         {
@@ -195,8 +201,7 @@ def main() -> None:
     parser.add_argument("--clients", type=int, nargs="+", default=[1, 8, 32])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--colocate", action="store_true", help="code2wav in the talker's process")
-    for name in ("--compile", "--graphs"):
-        parser.add_argument(name, action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
     args = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cpu" and not args.small:
@@ -209,10 +214,7 @@ def main() -> None:
             stock = process.submit(time_stock, folder, device).result()
         with serving(manifest(folder, args), timeout=1800) as server:
             written, spoken = asyncio.run(listen(server.url, args.clients, args.rounds))
-    card = torch.cuda.get_device_name() if device == "cuda" else "CPU"
-    print(
-        f"{card}, random weights, torch {torch.__version__}, transformers", transformers.__version__
-    )
+    print(card())
     report(stock, written, spoken)
 
 

@@ -11,7 +11,8 @@ run() {
   types) mypy ;;
   chart) helm lint --strict charts/omnistage ;;
   workflows) actionlint && shellcheck docker/*.sh scripts/*.sh ;;
-  unit) pytest -n 3 --dist loadgroup tests --ignore tests/packaging --ignore tests/vllm ;;
+  unit) pytest -n 3 --dist loadgroup tests --ignore=tests/{kernels,packaging,vllm} ;;
+  kernels) TRITON_INTERPRET=1 pytest -n 2 tests/kernels ;;
   packaging) pytest -n 2 --dist loadfile --durations=5 tests/packaging ;;
   vllm) pytest --durations=5 tests/vllm ;;
   e2e) python -m e2e.cluster run e2e/run.sh ;;
@@ -26,6 +27,7 @@ can_run() {
   case $1 in
   chart) has helm ;;
   workflows) has actionlint && has shellcheck ;;
+  kernels) python -c "import triton" 2>/dev/null || { echo "Triton needs Linux" && false; } ;;
   vllm) python -m tests.vllm.interpreter 2>&1 ;;
   e2e) python -m e2e.cluster check 2>&1 ;;
   esac

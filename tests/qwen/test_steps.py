@@ -66,9 +66,9 @@ def test_one_compiled_layer_serves_the_whole_stack(qwen3):
         torch.compile(part, fullgraph=True, dynamic=False, backend=backend)
         for part in (transformer._project, transformer._finish)
     )
-    hidden, rotation = torch.ones(2, 1, 32), stack.rotation(torch.ones(2, 1, 3))
+    hidden = torch.ones(2, 1, 32)
     for layer in stack.layers:
-        hidden = finish(layer, hidden, project(layer, hidden, rotation)[0].flatten(2), "gathered")
+        hidden = finish(layer, hidden, project(layer, hidden)[:, :, :4].flatten(2), "gathered")
     assert len(graphs) == 2
 
 

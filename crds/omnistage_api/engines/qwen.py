@@ -23,6 +23,8 @@ class DecoderOptions(QwenOptions):
     """On a CUDA device, replay each decoding step as one graph."""
     compile: bool = True
     """On a CUDA device, compile the layers that a decoding step runs."""
+    triton_kernels: bool = True
+    """On a CUDA device, decode with Triton kernels for attention, experts and drawing codes."""
 
 
 class ThinkerOptions(DecoderOptions):

@@ -25,7 +25,6 @@ from omnistage_api.engines.qwen import DecoderOptions
 from omnistage_runtime.chunk import Chunk
 from omnistage_runtime.engines.batch import Batch
 from omnistage_runtime.engines.qwen_omni.checkpoint import CheckpointError
-from omnistage_runtime.engines.qwen_omni.graphs import Tuning
 from omnistage_runtime.engines.qwen_omni.pages import (
     PAGE,
     Pages,
@@ -34,7 +33,8 @@ from omnistage_runtime.engines.qwen_omni.pages import (
     shapes,
     share_steps,
 )
-from omnistage_runtime.engines.qwen_omni.transformer import Transformer, attention
+from omnistage_runtime.engines.qwen_omni.transformer import Transformer
+from omnistage_runtime.engines.qwen_omni.tuning import Tuning
 
 log = logging.getLogger(__name__)
 
@@ -138,9 +138,8 @@ class Loop:
         """`places` holds each row's length and position, and `table` its pages."""
 
         def advance(hidden: Tensor) -> Tensor:
-            positions = places[:, None, 1:].expand(-1, -1, 3)
-            rows = hidden[:, None]
-            return self._run(rows, positions, places[:, :1], table, stepping=True)[:, 0]
+            rotation = self._transformer.rotation(places[:, None, 1:].expand(-1, -1, 3))
+            return self._transformer.step(hidden, self._cache, rotation, places[:, :1], table)
 
         return self._model_step(advance, *inputs)
 
@@ -215,29 +214,16 @@ class Loop:
             return hidden
 
         device = self._cache.device
-        last = self._run(
+        last = self._transformer.fill(
             prefix.hidden[None, piece],
-            prefix.positions[None, piece].to(device),
+            self._cache,
+            self._transformer.rotation(prefix.positions[None, piece].to(device)),
             torch.arange(piece.start, piece.stop, device=device)[None],
             torch.tensor([pages[: pages_for(piece.stop)]], device=device),
-            stepping=False,
-            between=between,
+            between,
         )
         if prefix.keep == len(self._transformer.layers):
             prefix.kept.append(last[0].cpu())
-
-    def _run(
-        self, hidden: Tensor, positions: Tensor, places: Tensor, table: Tensor, **how: Any
-    ) -> Tensor:
-        pages, offsets = table.gather(1, places // PAGE), places % PAGE
-        mask = self._transformer.mask(places, table.shape[1] * PAGE)
-
-        def attend(layer: int, queries: Tensor, entries: Tensor) -> Tensor:
-            cache = self._cache[layer]
-            cache[pages, offsets] = entries
-            return attention(queries, cache[table].flatten(1, 2), mask)
-
-        return self._transformer.run(hidden, self._transformer.rotation(positions), attend, **how)
 
 
 def _pack(

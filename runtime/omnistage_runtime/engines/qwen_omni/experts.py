@@ -8,9 +8,10 @@ from torch.nn import functional
 
 from omnistage_runtime.engines.qwen_omni.checkpoint import Weights
 
-Method = Literal["gathered", "grouped", "looped"]
-"""How tokens meet their experts. `gathered` indexes the weights for each token, which suits few
-tokens. `grouped` and `looped` sort the tokens by expert; `looped` has the host count them."""
+Method = Literal["kernel", "gathered", "grouped", "looped"]
+"""How tokens meet their experts. `kernel` and `gathered` index the weights for each token, which
+suits few tokens. `grouped` and `looped` sort the tokens by expert; `looped` has the host count."""
+FEW_TOKENS = 32
 
 
 class Dense(NamedTuple):
@@ -51,36 +52,45 @@ def load_mixture(weights: Weights, config: Any) -> Mixture:
     )
 
 
-def choose_method(like: Tensor, tokens: int, *, stepping: bool) -> Method:
+def choose_method(like: Tensor, tokens: int, *, stepping: bool, kernels: bool) -> Method:
     """A step on CUDA may be captured, so it must not wait for the host. `grouped_mm` does wait,
     except in bfloat16 on Hopper and Blackwell."""
-    if tokens == 1:
-        return "gathered"
+    indexed: Method = "kernel" if kernels else "gathered"
+    if tokens <= (FEW_TOKENS if kernels else 1):
+        return indexed
     if not like.is_cuda:
         return "looped"
     native = torch.version.hip is None and torch.cuda.get_device_capability()[0] in (9, 10)
     if native and like.dtype == torch.bfloat16 and hasattr(functional, "grouped_mm"):
         return "grouped"
-    return "gathered" if stepping else "looped"
+    return indexed if stepping else "looped"
 
 
 def feed_forward(block: Dense | Mixture, hidden: Tensor, method: Method) -> Tensor:
     if isinstance(block, Dense):
         return _dense(block, hidden)
     tokens = hidden.flatten(0, -2)
-    odds = functional.linear(tokens, block.router).softmax(-1, dtype=torch.float32)
-    shares, chosen = odds.topk(block.chosen)
+    mixed = _mix(block, tokens, functional.linear(tokens, block.router), method)
+    if block.shared is not None and block.shared_gate is not None:
+        gate = functional.linear(tokens, block.shared_gate).sigmoid()
+        mixed = mixed + gate * _dense(block.shared, tokens)
+    return mixed.view_as(hidden)
+
+
+def _mix(block: Mixture, tokens: Tensor, logits: Tensor, method: Method) -> Tensor:
+    if method == "kernel":
+        from omnistage_runtime.engines.qwen_omni.kernels.experts import mix
+
+        mixed: Tensor = mix(tokens, logits, *block.experts, block.chosen, block.normalized)
+        return mixed
+    shares, chosen = logits.softmax(-1, dtype=torch.float32).topk(block.chosen)
     if block.normalized:
         shares = shares / shares.sum(-1, keepdim=True)
     if method == "gathered":
         answers = _gathered(block.experts, tokens, chosen)
     else:
         answers = _sorted(block.experts, tokens, chosen, method)
-    mixed = (answers * shares.to(tokens.dtype)[..., None]).sum(1)
-    if block.shared is not None and block.shared_gate is not None:
-        gate = functional.linear(tokens, block.shared_gate).sigmoid()
-        mixed = mixed + gate * _dense(block.shared, tokens)
-    return mixed.view_as(hidden)
+    return (answers * shares.to(tokens.dtype)[..., None]).sum(1)
 
 
 def _gate(both: Tensor) -> Tensor:

@@ -17,7 +17,6 @@ from omnistage_runtime.chunk import Chunk
 from omnistage_runtime.engine import Engine, Request, RequestError
 from omnistage_runtime.engines.qwen_omni.checkpoint import QWEN3, Checkpoint
 from omnistage_runtime.engines.qwen_omni.decoding import Filling, Loop, Prefix, Row
-from omnistage_runtime.engines.qwen_omni.graphs import Tuning
 from omnistage_runtime.engines.qwen_omni.handover import Opening
 from omnistage_runtime.engines.qwen_omni.prompt import continued
 from omnistage_runtime.engines.qwen_omni.talker_models import (
@@ -25,6 +24,7 @@ from omnistage_runtime.engines.qwen_omni.talker_models import (
     Qwen25Talker,
     TalkerModel,
 )
+from omnistage_runtime.engines.qwen_omni.tuning import Tuning
 from omnistage_runtime.engines.sampler import fold_seed
 
 LONGEST_SECONDS = 600

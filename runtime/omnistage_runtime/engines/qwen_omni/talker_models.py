@@ -1,7 +1,7 @@
 """The talker of each family. Step n reads row n of the text and frame n - 1, and draws frame n."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,12 +11,14 @@ from torch.nn import functional
 from omnistage_api.engines.qwen import TalkerOptions
 from omnistage_runtime.engines.qwen_omni.checkpoint import Checkpoint, Weights
 from omnistage_runtime.engines.qwen_omni.decoding import Advance
-from omnistage_runtime.engines.qwen_omni.graphs import Tuning
 from omnistage_runtime.engines.qwen_omni.handover import Opening
-from omnistage_runtime.engines.qwen_omni.transformer import Transformer, attention
+from omnistage_runtime.engines.qwen_omni.transformer import Transformer
+from omnistage_runtime.engines.qwen_omni.tuning import Tuning
 from omnistage_runtime.engines.sampler import sample
 
 NO_CODE = -1
+PREDICTOR_PAGE = 16
+"""Positions in a page of the code predictor's cache: the fewest that the kernel takes."""
 
 
 class TalkerModel(ABC):
@@ -40,7 +42,7 @@ class TalkerModel(ABC):
         self.transformer = Transformer(weights.under("model"), config, checkpoint.family, tuning)
         self.head = weights.take("codec_head.weight", config.vocab_size, config.hidden_size)
         self._banned = torch.zeros(config.vocab_size, dtype=torch.bool, device=weights.device)
-        self._draw = tuning.compile(_draw)
+        self._draw = _choose_draw(options, tuning)
 
     @abstractmethod
     def open(self, opening: Opening, voice: int) -> Tensor:
@@ -102,9 +104,8 @@ class Qwen3Talker(TalkerModel):
             )
             for name in ("model.codec_embedding", "lm_head")
         )
-        places = torch.arange(config.num_code_groups, device=weights.device)[None]
-        self._rotation = self._predictor.rotation(places[..., None].expand(-1, -1, 3))
-        self._first_mask = self._predictor.mask(places[:, :2], 2)
+        self._places = torch.arange(config.num_code_groups, device=weights.device)[:, None]
+        self._rotations = self._predictor.rotation(self._places[..., None].expand(-1, -1, 3))
 
     @property
     def _groups(self) -> range:
@@ -126,23 +127,21 @@ class Qwen3Talker(TalkerModel):
     def _complete(self, hidden: Tensor, first: Tensor, seeds: Tensor, counts: Tensor) -> Tensor:
         """The code predictor draws the frame's other codes in turn, from a cache of its own."""
         predictor, rows = self._predictor, len(hidden)
-        cache = hidden.new_empty(len(predictor.layers), rows, len(self.start), *predictor.entry)
-        new = torch.stack([hidden, self._embeddings[first]], 1)
-        mask: Tensor | None = self._first_mask  # later passes have one position, which sees all
-        span = slice(0, 2)
+        pages = rows * -(-len(self.start) // PREDICTOR_PAGE)
+        cache = hidden.new_zeros(len(predictor.layers), pages, PREDICTOR_PAGE, *predictor.entry)
+        table = torch.arange(pages, device=hidden.device).view(rows, -1)
 
-        def attend(layer: int, queries: Tensor, entries: Tensor) -> Tensor:
-            cache[layer, :, span] = entries
-            return attention(queries, cache[layer, :, : span.stop], mask)
+        def advance(place: int, new: Tensor) -> Tensor:
+            rotation = self._rotations[place].expand(rows, -1, -1, -1)
+            return predictor.step(new, cache, rotation, self._places[place].expand(rows, 1), table)
 
+        advance(0, hidden)
         codes = [first]
-        temperature = 1.0 if self._options.temperature else 0.0
         for group in self._groups:
-            state = predictor.run(new, self._rotation[:, :, span], attend, stepping=True)[:, -1]
+            embeddings = self._rest_embeddings[group - 1] if group else self._embeddings
+            state = advance(group + 1, embeddings[codes[-1]])
             logits = functional.linear(state, self._rest_heads[group])
-            codes.append(self._draw(logits, seeds, counts[group + 1], temperature, 50, 0.8))
-            new = self._rest_embeddings[group][codes[-1]][:, None]
-            span, mask = slice(span.stop, span.stop + 1), None
+            codes.append(self._draw(logits, seeds, counts[group + 1], 1.0, 50, 0.8))
         return torch.stack(codes, 1)
 
 
@@ -189,10 +188,18 @@ def _linear(weights: Weights, given: int, wanted: int) -> tuple[Tensor, Tensor]:
     return weights.take("weight", wanted, given), weights.take("bias", wanted)
 
 
+def _choose_draw(options: TalkerOptions, tuning: Tuning) -> Callable[..., Tensor]:
+    if not options.temperature:
+        return lambda logits, *_: logits.argmax(-1)
+    if tuning.kernels:
+        from omnistage_runtime.engines.qwen_omni.kernels.sampler import draw
+
+        return draw
+    return tuning.compile(_draw)
+
+
 def _draw(
     logits: Tensor, seeds: Tensor, steps: Tensor, temperature: float, top_k: int, top_p: float
 ) -> Tensor:
-    if not temperature:
-        return logits.argmax(-1)
     ones = torch.ones(len(logits), device=logits.device)
     return sample(logits, ones * temperature, ones * top_k, ones * top_p, seeds, steps, top_k)

@@ -19,10 +19,10 @@ from omnistage_runtime.engines.params import read_params
 from omnistage_runtime.engines.qwen_omni.checkpoint import Checkpoint
 from omnistage_runtime.engines.qwen_omni.decoding import Advance, Filling, Loop, Prefix, Row
 from omnistage_runtime.engines.qwen_omni.encoders import Encoders
-from omnistage_runtime.engines.qwen_omni.graphs import Tuning
 from omnistage_runtime.engines.qwen_omni.handover import Handover
 from omnistage_runtime.engines.qwen_omni.prompt import Prompt, Prompter, continued
 from omnistage_runtime.engines.qwen_omni.transformer import Transformer
+from omnistage_runtime.engines.qwen_omni.tuning import Tuning
 from omnistage_runtime.engines.sampler import fold_seed, sample
 
 END_MARKS = ("<|im_end|>", "<|endoftext|>")

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from omnistage_runtime.engines.qwen_omni.attention import Heads, Placed, attend, norm
 from omnistage_runtime.engines.qwen_omni.checkpoint import QWEN3, CheckpointError, Weights
 from omnistage_runtime.engines.qwen_omni.experts import (
     Dense,
@@ -21,21 +22,14 @@ from omnistage_runtime.engines.qwen_omni.experts import (
     load_dense,
     load_mixture,
 )
-from omnistage_runtime.engines.qwen_omni.graphs import Tuning
-
-Attend = Callable[[int, Tensor, Tensor], Tensor]
-"""Given a layer's index, queries and new entries: caches the entries, and attends."""
+from omnistage_runtime.engines.qwen_omni.tuning import Tuning
 
 
 class Layer(NamedTuple):
-    heads: int
-    cached_heads: int
-    epsilon: float
+    heads: Heads
     attention_norm: Tensor
     qkv: Tensor
     qkv_bias: Tensor | None
-    head_norms: Tensor | None
-    """A row for each head of the queries, then of the keys."""
     output: Tensor
     feed_norm: Tensor
     feed: Dense | Mixture
@@ -43,85 +37,75 @@ class Layer(NamedTuple):
 
 class Transformer:
     def __init__(self, weights: Weights, config: Any, family: str, tuning: Tuning) -> None:
-        self.width: int = config.hidden_size
         self.longest: int = config.max_position_embeddings
-        head = getattr(config, "head_dim", None) or self.width // config.num_attention_heads
+        head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         self.entry = (2, config.num_key_value_heads, head)
         """The shape of what one layer caches for one position: keys, then values."""
-        self.group: int = config.num_attention_heads // config.num_key_value_heads
         self.layers = [
             _load_layer(weights.under(f"layers.{index}"), config, head, family)
             for index in range(config.num_hidden_layers)
         ]
-        self.final_norm = weights.take("norm.weight", self.width)
+        self.final_norm = weights.take("norm.weight", config.hidden_size)
         self._frequencies, self._axes = (
             tensor.to(weights.device) for tensor in _rotary(config.rope_parameters, head, family)
         )
-        self._tuned = tuning.compile(_project), tuning.compile(_finish), tuning.compile(_norm)
+        self._kernels = tuning.kernels
+        self._tuned = tuning.compile(_project), tuning.compile(_finish), tuning.compile(norm)
 
     def rotation(self, positions: Tensor) -> Tensor:
         """Cosines and sines for positions shaped (rows, tokens, 3): time, height and width."""
         angles = positions[..., self._axes].float() * self._frequencies
-        return torch.stack([angles.cos(), angles.sin()])[..., None, :].to(self.final_norm.dtype)
+        return torch.stack([angles.cos(), angles.sin()], 2).to(self.final_norm.dtype)
 
-    def run(
+    def step(
+        self, hidden: Tensor, cache: Tensor, rotation: Tensor, places: Tensor, table: Tensor
+    ) -> Tensor:
+        """One new position of each row: (rows, width) in and out. It can be captured."""
+        attention = attend
+        if self._kernels:
+            from omnistage_runtime.engines.qwen_omni.kernels.attention import attend as attention
+        project, finish, final_norm = self._tuned
+        placed = Placed(rotation, places, table, cache.shape[2], self.layers[0].heads.group)
+        method = choose_method(hidden, len(hidden), stepping=True, kernels=self._kernels)
+        hidden = hidden[:, None]
+        for layer, pages in zip(self.layers, cache, strict=True):
+            found = attention(layer.heads, project(layer, hidden), pages, placed)
+            hidden = finish(layer, hidden, found, method)
+        return final_norm(hidden, self.final_norm, self.layers[0].heads.epsilon)[:, 0]
+
+    def fill(
         self,
         hidden: Tensor,
+        cache: Tensor,
         rotation: Tensor,
-        attend: Attend,
-        *,
-        stepping: bool,
-        between: Callable[[int, Tensor], Tensor] = lambda depth, hidden: hidden,
+        places: Tensor,
+        table: Tensor,
+        between: Callable[[int, Tensor], Tensor],
     ) -> Tensor:
-        """`between` sees, and may replace, the state after each number of layers but the last."""
-        project, finish, norm = self._tuned if stepping else (_project, _finish, _norm)
-        method = choose_method(hidden, hidden.shape[0] * hidden.shape[1], stepping=stepping)
-        for index, layer in enumerate(self.layers):
-            hidden = between(index, hidden)
-            attended = attend(index, *project(layer, hidden, rotation))
-            hidden = finish(layer, hidden, attended, method)
-        return norm(hidden, self.final_norm, self.layers[0].epsilon)
+        """Many positions of one row: (1, tokens, width) in and out.
 
-    def mask(self, places: Tensor, length: int) -> Tensor:
-        """Lets tokens at `places` (rows, tokens) see the cached entries up to their own."""
-        later = torch.arange(length, device=places.device) > places.repeat(1, self.group)[..., None]
-        return torch.zeros_like(later, dtype=self.final_norm.dtype).masked_fill(later, -torch.inf)
+        `between` sees, and may replace, the state after each number of layers but the last.
+        """
+        placed = Placed(rotation, places, table, cache.shape[2], self.layers[0].heads.group)
+        method = choose_method(hidden, hidden.shape[1], stepping=False, kernels=False)
+        for depth, (layer, pages) in enumerate(zip(self.layers, cache, strict=True)):
+            hidden = between(depth, hidden)
+            found = attend(layer.heads, _project(layer, hidden), pages, placed)
+            hidden = _finish(layer, hidden, found, method)
+        return norm(hidden, self.final_norm, self.layers[0].heads.epsilon)
 
 
-def attention(queries: Tensor, entries: Tensor, mask: Tensor | None) -> Tensor:
-    """`queries` is (rows, tokens, heads, size) and `entries` (rows, length, 2, heads, size).
-
-    The query heads that share a cached head are laid out as more tokens, so no key is repeated.
-    """
-    rows, tokens, heads, size = queries.shape
-    keys, values = entries.permute(2, 0, 3, 1, 4)
-    folded = queries.transpose(1, 2).reshape(rows, keys.shape[1], -1, size)
-    attended = functional.scaled_dot_product_attention(
-        folded, keys, values, None if mask is None else mask[:, None]
-    )
-    return attended.reshape(rows, heads, tokens, size).transpose(1, 2).flatten(2)
+def _project(layer: Layer, hidden: Tensor) -> Tensor:
+    heads = layer.heads
+    normed = norm(hidden, layer.attention_norm, heads.epsilon)
+    projected = functional.linear(normed, layer.qkv, layer.qkv_bias)
+    return projected.view(*hidden.shape[:2], heads.queries + 2 * heads.cached, -1)
 
 
-def _norm(hidden: Tensor, scale: Tensor, epsilon: float) -> Tensor:
-    return scale * functional.rms_norm(hidden, hidden.shape[-1:], eps=epsilon)
-
-
-def _project(layer: Layer, hidden: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor]:
-    normed = _norm(hidden, layer.attention_norm, layer.epsilon)
-    heads = functional.linear(normed, layer.qkv, layer.qkv_bias)
-    heads = heads.view(*hidden.shape[:2], layer.heads + 2 * layer.cached_heads, -1)
-    turned, values = heads[:, :, : -layer.cached_heads], heads[:, :, -layer.cached_heads :]
-    if layer.head_norms is not None:
-        turned = _norm(turned, layer.head_norms, layer.epsilon)
-    (real, imaginary), (cos, sin) = turned.chunk(2, -1), rotation
-    turned = torch.cat([real * cos - imaginary * sin, imaginary * cos + real * sin], -1)
-    queries, keys = turned[:, :, : layer.heads], turned[:, :, layer.heads :]
-    return queries.contiguous(), torch.stack([keys, values], 2)
-
-
-def _finish(layer: Layer, hidden: Tensor, attended: Tensor, method: Method) -> Tensor:
-    hidden = hidden + functional.linear(attended, layer.output)
-    return hidden + feed_forward(layer.feed, _norm(hidden, layer.feed_norm, layer.epsilon), method)
+def _finish(layer: Layer, hidden: Tensor, found: Tensor, method: Method) -> Tensor:
+    hidden = hidden + functional.linear(found, layer.output)
+    normed = norm(hidden, layer.feed_norm, layer.heads.epsilon)
+    return hidden + feed_forward(layer.feed, normed, method)
 
 
 def _load_layer(weights: Weights, config: Any, head: int, family: str) -> Layer:
@@ -135,13 +119,10 @@ def _load_layer(weights: Weights, config: Any, head: int, family: str) -> Layer:
     else:
         bias = torch.cat([own.take(f"{x}_proj.bias", n * head) for x, n in counts.items()])
     return Layer(
-        heads=heads,
-        cached_heads=cached,
-        epsilon=config.rms_norm_eps,
+        heads=Heads(heads, cached, norms, config.rms_norm_eps),
         attention_norm=weights.take("input_layernorm.weight", width),
         qkv=qkv,
         qkv_bias=bias,
-        head_norms=norms,
         output=own.take("o_proj.weight", width, heads * head),
         feed_norm=weights.take("post_attention_layernorm.weight", width),
         feed=load_mixture(weights.under("mlp"), config)

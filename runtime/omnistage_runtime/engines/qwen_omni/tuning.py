@@ -1,5 +1,6 @@
-"""What makes a step fast on CUDA: compiled parts, and one graph for each shape of its inputs."""
+"""What makes a step fast on CUDA: kernels, compiled parts, and a graph for each shape of input."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -17,6 +18,8 @@ class Tuning:
         self.device = device
         self.graphs = options.cuda_graphs and device.type == "cuda"
         self.compiled = options.compile and device.type == "cuda"
+        interpreted = os.environ.get("TRITON_INTERPRET") == "1"  # how Triton runs on a CPU
+        self.kernels = options.triton_kernels and (device.type == "cuda" or interpreted)
         if device.type == "cuda":
             # With cuDNN's attention even two identical runs differ, and a replay must not.
             torch.backends.cuda.enable_cudnn_sdp(False)
