@@ -1,13 +1,24 @@
-"""Writes YAML that kubectl reads back as it was."""
+"""The formats that commands print."""
 
 import re
 from collections.abc import Iterable
-from typing import Any
+from enum import StrEnum
+from typing import Annotated, Any
 
+import typer
 import yaml
 
 
+class Format(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+Output = Annotated[Format, typer.Option("--output", "-o", help="The format of standard output.")]
+
+
 def as_yaml(documents: Iterable[Any]) -> str:
+    """Which kubectl reads back as they were."""
     return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, width=100)
 
 

@@ -8,12 +8,11 @@ from omnistage_cli.main import app
 
 
 def bench(url, *arguments, prompts=(), exit_code=0):
-    """What the command printed, and the JSON that it wrote, if it got so far."""
+    """What the command said, and the JSON that it printed, if it got so far."""
     with tempfile.TemporaryDirectory() as scratch:
-        figures, lines = Path(scratch, "figures.json"), Path(scratch, "prompts.txt")
-        lines.write_text("\n".join(prompts))
-        files = [f"--json={figures}", *([f"--prompts={lines}"] if prompts else [])]
-        command = ["bench", url, *files, *map(str, arguments)]
+        (lines := Path(scratch, "prompts.txt")).write_text("\n".join(prompts))
+        files = [f"--prompts={lines}"] if prompts else []
+        command = ["bench", url, "-ojson", *files, *map(str, arguments)]
         result = CliRunner().invoke(app, command, catch_exceptions=False, env={"COLUMNS": "200"})
-        assert result.exit_code == exit_code, result.output
-        return result.output, json.loads(figures.read_text()) if figures.exists() else None
+    assert result.exit_code == exit_code, result.output
+    return result.stderr, json.loads(result.stdout) if result.stdout else None

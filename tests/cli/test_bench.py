@@ -4,7 +4,6 @@ import json
 import signal
 import socket
 import subprocess
-import sys
 import wave
 from functools import partial
 
@@ -13,6 +12,7 @@ import pytest
 from PIL import Image
 
 from tests.cli import benching
+from tests.cli.watching import watching
 from tests.serving import omnimodel, serving
 
 KEY = "secret"
@@ -44,23 +44,30 @@ def test_a_voice_model_is_measured_as_one_and_its_slow_stage_is_named(bench, tmp
     plot = tmp_path / "run.png"
     objectives = ("--slo=underruns=0", "--slo=latency=1000s")
     printed, figures = bench(
-        "-n3", "-c3", "--warmup=0", *objectives, "--plot", plot, prompts=["so slowly slowly slowly"]
+        "--requests=3",
+        "-c3",
+        "--warmup=0",
+        *objectives,
+        "--plot",
+        plot,
+        prompts=["so slowly slowly slowly"],
     )
 
     summary = figures["summary"]
     assert (figures["model"], figures["load"]) == ("test", "voice")
-    assert [each["audio_seconds"] for each in figures["requests"]] == pytest.approx([0.4] * 3)
+    assert [each["audioSeconds"] for each in figures["requests"]] == pytest.approx([0.4] * 3)
     assert summary["metrics"]["rtf"]["p50"] >= 1.5 / 0.4
     assert (summary["succeeded"], summary["goodput"]) == (3, 0)
     assert summary["missed"] == {"underruns": 3, "latency": 0}
     assert summary["stages"]["hum"]["own"] >= 1.5
+    assert summary["audioSecondsPerSecond"] == pytest.approx(1.2 / summary["seconds"])
     assert "The bottleneck is hum." in printed
     assert all(metric in printed for metric in ("first-token", "first-audio", "rtf", "p99"))
     assert Image.open(plot).size == (1320, 912)
 
 
 def test_a_stage_that_only_keeps_pace_is_not_the_bottleneck(bench):
-    _, figures = bench("-n1", "--warmup=0", prompts=["word " * 200])
+    _, figures = bench("--requests=1", "--warmup=0", prompts=["word " * 200])
     assert figures["summary"]["bottleneck"] == "talk"
 
 
@@ -74,7 +81,7 @@ def test_a_stage_that_only_keeps_pace_is_not_the_bottleneck(bench):
     ],
 )
 def test_each_load_has_its_own_figures(bench, load, stage, metrics):
-    summary = bench("--load", load, "-n4", "--rate=50")[1]["summary"]
+    summary = bench("--load", load, "--requests=4", "--rate=50")[1]["summary"]
     assert (summary["good"], set(summary["metrics"])) == (4, metrics)
     assert list(summary["stages"]) == [stage]
 
@@ -82,7 +89,7 @@ def test_each_load_has_its_own_figures(bench, load, stage, metrics):
 def test_failures_in_mid_stream_and_timeouts_count_against_goodput(bench):
     prompts = ["all is well", "then I fail", "then I hang"]
     printed, figures = bench(
-        "--load=text", "-n6", "-c6", "--warmup=0", "--timeout=5", prompts=prompts
+        "--load=text", "--requests=6", "-c6", "--warmup=0", "--timeout=5", prompts=prompts
     )
     summary = figures["summary"]
     assert (summary["requests"], summary["good"]) == (6, 2)
@@ -92,7 +99,9 @@ def test_failures_in_mid_stream_and_timeouts_count_against_goodput(bench):
 
 
 def test_no_video_job_is_left_behind(server, bench):
-    bench("--load=video", "-n1", "--warmup=0", "--timeout=4", prompts=["hang"], exit_code=1)
+    bench(
+        "--load=video", "--requests=1", "--warmup=0", "--timeout=4", prompts=["hang"], exit_code=1
+    )
     with openai.OpenAI(base_url=server.base_url, api_key=KEY) as client:
         assert client.get("/videos", cast_to=object)["data"] == []
 
@@ -101,9 +110,9 @@ def test_fields_and_a_recording_reach_the_model(bench, tmp_path):
     with wave.open(str(question := tmp_path / "question.WAV"), "wb") as file:
         file.setparams((1, 2, 16_000, 0, "NONE", ""))
         file.writeframes(bytes(16_000))
-    _, whole = bench("-n1", "--audio", question)
-    _, cut = bench("-n1", "--audio", question, "--field", "max_tokens=1")
-    seconds = [each["requests"][0]["audio_seconds"] for each in (whole, cut)]
+    _, whole = bench("--requests=1", "--audio", question)
+    _, cut = bench("--requests=1", "--audio", question, "--field", "max_tokens=1")
+    seconds = [each["requests"][0]["audioSeconds"] for each in (whole, cut)]
     assert seconds == pytest.approx([0.3, 0.1])
 
 
@@ -115,23 +124,23 @@ def test_a_run_of_so_many_seconds_ends_by_itself(bench):
 
 def test_prompts_as_notepad_saves_them_are_the_same_prompts(bench, tmp_path):
     (file := tmp_path / "prompts.txt").write_bytes("\ufefffail\r\n\r\n grüß dich \r\n".encode())
-    _, figures = bench("--load=text", "-n2", "--prompts", file)
+    _, figures = bench("--load=text", "--requests=2", "--prompts", file)
     first, second = figures["requests"]
     assert "lost for words" in first["error"]
     assert second["error"] is None
 
 
 def test_ctrl_c_reports_the_requests_that_have_ended(server, tmp_path):
-    (tmp_path / "prompts.txt").write_text("hello\nhang\n")
-    options = ("--load=text", "--warmup=0", "--prompts=prompts.txt", "--json=figures.json")
-    command = [sys.executable, "-m", "omnistage_cli", "bench", server.url, f"--api-key={KEY}"]
+    (prompts := tmp_path / "prompts.txt").write_text("hello\nhang\n")
+    options = (f"--api-key={KEY}", "--load=text", "--warmup=0", f"--prompts={prompts}", "-ojson")
     hangs = server.log.count("hanging")
-    with subprocess.Popen([*command, *options], cwd=tmp_path, stdout=subprocess.PIPE) as process:
+    with watching("bench", server.url, *options, stderr=subprocess.PIPE) as process:
         server.wait_for(rf"(?s)(hanging.*?){{{hangs + 1}}}")
         process.send_signal(signal.SIGINT)
-        assert b"interrupted" in process.communicate()[0]
+        figures, said = process.communicate()
+    assert "interrupted" in said
     assert process.returncode == 130
-    assert json.loads((tmp_path / "figures.json").read_text())["summary"]["requests"] == 1
+    assert json.loads(figures)["summary"]["requests"] == 1
 
 
 @pytest.mark.parametrize(
@@ -139,17 +148,12 @@ def test_ctrl_c_reports_the_requests_that_have_ended(server, tmp_path):
     [
         ("--api-key=guess", "HTTP 401"),
         ("--model=tset", "'test'"),
-        ("--slo=first-adio=1s", "first-audio"),
-        ("--slo=latency=500", "must be a time"),
-        ("--slo=rtf=1s", "a plain number"),
         ("--load=image --slo=first-token=1s", "--load image has no first-token"),
-        ("--field=max_tokens", "NAME=VALUE"),
         ("--load=text --field=temperature=0.5", "temperature"),
         ("--prompts=utf16.txt", "save it as UTF-8"),
         ("--prompts=blank.txt", "has no prompts"),
         ("--load=image --audio=blank.txt", "--audio is for"),
         ("--plot=missing/run.png", "its folder is missing"),
-        ("--plot=run.docx", ".png"),
     ],
 )
 def test_a_mistake_is_named_before_the_run(bench, tmp_path, monkeypatch, arguments, cause):
@@ -161,9 +165,22 @@ def test_a_mistake_is_named_before_the_run(bench, tmp_path, monkeypatch, argumen
     assert figures is None
 
 
-@pytest.mark.parametrize("arguments", ["-c0", "--rate=nan", "-c2 --rate=2", "--api-key=a\x01b"])
-def test_impossible_options_are_refused(bench, arguments):
-    assert "Invalid value" in bench(*arguments.split(), exit_code=2)[0]
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("-c0", "above 0"),
+        ("--rate=nan", "above 0"),
+        ("-c2 --rate=2", "either --concurrency or --rate"),
+        ("--api-key=a\x01b", "control character"),
+        ("--slo=first-adio=1s", "first-audio"),
+        ("--slo=latency=500", "must be a time"),
+        ("--slo=rtf=1s", "a plain number"),
+        ("--field=max_tokens", "NAME=VALUE"),
+        ("--plot=run.docx", ".png"),
+    ],
+)
+def test_a_malformed_option_is_a_usage_error(bench, arguments, cause):
+    assert cause in bench(*arguments.split(), exit_code=2)[0]
 
 
 def test_a_server_that_is_not_there_is_named():

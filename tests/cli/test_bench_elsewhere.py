@@ -47,7 +47,7 @@ def server():
 
 
 def one_request(server, *arguments, exit_code=0):
-    _, figures = bench(server.url, "-n1", "--warmup=0", *arguments, exit_code=exit_code)
+    _, figures = bench(server.url, "--requests=1", "--warmup=0", *arguments, exit_code=exit_code)
     assert figures["summary"]["bottleneck"] is None
     return figures["requests"][0]
 
@@ -64,7 +64,7 @@ def test_tokens_are_the_servers_count_or_else_the_pieces_of_text(server):
 def test_speech_may_be_plain_bytes_at_another_rate(server):
     server.answer = 200, "audio/pcm", SECOND
     request = one_request(server, "--load=speech", "--sample-rate=48000")
-    assert request["audio_seconds"] == pytest.approx(0.5)
+    assert request["audioSeconds"] == pytest.approx(0.5)
     assert "stream_format" not in server.bodies[0]
 
 
@@ -72,7 +72,7 @@ def test_long_audio_in_the_place_of_text_is_audio(server):
     delta = {"content": base64.b64encode(30 * SECOND).decode()}
     server.answer = 200, EVENTS, events(delta, modality="audio")
     request = one_request(server, "--load=voice")
-    assert (request["audio_seconds"], request["tokens"]) == (30, 0)
+    assert (request["audioSeconds"], request["tokens"]) == (30, 0)
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,9 @@ from statistics import fmean, stdev
 import pytest
 
 from omnistage_cli.bench.arrivals import Arrivals
+from omnistage_cli.bench.inputs import base_url, parse_objective
 from omnistage_cli.bench.samples import Metric, Sample, Span, underruns
-from omnistage_cli.bench.server import base_url
-from omnistage_cli.bench.summary import parse_objective, summarize
+from omnistage_cli.bench.summary import summarize
 
 
 def test_each_figure_of_a_spoken_answer():

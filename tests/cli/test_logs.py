@@ -3,8 +3,7 @@ import json
 import psutil
 import pytest
 
-from tests.cli.test_run import assert_gone
-from tests.cli.watching import read_until, watching
+from tests.cli.watching import assert_gone, read_until, watching
 
 
 def log(**lines):

@@ -8,6 +8,7 @@ import openai
 import psutil
 import pytest
 
+from tests.cli.watching import assert_gone
 from tests.serving import ROOT, omnimodel, serving
 
 PROBE = {"name": "probe", "engine": "tests.cli.engines:Probe"}
@@ -25,22 +26,6 @@ def ask(server, text, key="secret", model="test"):
 
 def family(server):
     return psutil.Process(server.process.pid).children(recursive=True)
-
-
-def assert_gone(processes):
-    """An orphan stays a zombie where nothing reaps it, as in some containers."""
-
-    def alive(process):
-        try:
-            return process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    for _ in range(600):
-        if not (processes := [each for each in processes if alive(each)]):
-            return
-        psutil.wait_procs(processes, timeout=0.05)
-    pytest.fail(f"left behind: {processes}")
 
 
 @pytest.fixture(scope="module")

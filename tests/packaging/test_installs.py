@@ -8,6 +8,7 @@ import openai
 import pytest
 import urllib3
 
+from tests.cli.watching import end
 from tests.packaging.venvs import Venv, environment
 from tests.serving import ROOT, Server
 
@@ -37,8 +38,7 @@ def test_it_serves_a_model_outside_the_checkout(venv):
         assert b"<script" in urllib3.request("GET", server.url).data
         assert "2 of 2 were good" in venv("omnistage", "bench", server.url, "--requests=2")
     finally:
-        process.terminate()
-        process.wait()
+        end(process)
 
 
 def test_the_wheel_has_every_file_of_the_packages_and_the_licence(wheel, repository):

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from omnistage_cli.bench.samples import BenchError, Load
+from omnistage_cli.printing import Format, Output
 
 USUAL_REQUESTS = 50
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -38,7 +39,7 @@ def bench(
     ] = None,
     rate: Annotated[float | None, _amount("Requests a second, as a Poisson process.")] = None,
     requests: Annotated[
-        int | None, _amount("How many. Left out: 50, or 4 for each client.", "--requests", "-n")
+        int | None, _amount("How many. Left out: 50, or 4 for each client if that is more.")
     ] = None,
     seconds: Annotated[float | None, _amount("Send requests for this long.")] = None,
     slo: Annotated[
@@ -49,9 +50,11 @@ def bench(
     field: Annotated[
         list[str] | None, typer.Option(help="For each request, such as max_tokens=64. Repeatable.")
     ] = None,
-    json: Annotated[Path | None, typer.Option(dir_okay=False, help="Write all figures.")] = None,
+    output: Output = Format.TEXT,
     plot: Annotated[Path | None, typer.Option(dir_okay=False, help="A PNG, SVG or PDF.")] = None,
-    api_key: Annotated[str | None, typer.Option(envvar="OMNISTAGE_API_KEY")] = None,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="OMNISTAGE_API_KEY", help="The server's key.")
+    ] = None,
     warmup: Annotated[int, typer.Option(min=0, help="First requests that do not count.")] = 1,
     timeout: Annotated[float, _amount("Seconds after which a request has failed.")] = 1800,
     sample_rate: Annotated[int, _amount("Of the server's PCM.")] = 24_000,
@@ -64,8 +67,7 @@ def bench(
     from omnistage_cli.bench.arrivals import Arrivals
     from omnistage_cli.bench.loads import Workload
     from omnistage_cli.bench.run import Plan, execute
-    from omnistage_cli.bench.server import base_url
-    from omnistage_cli.bench.summary import parse_objective, summarize
+    from omnistage_cli.bench.summary import summarize
 
     if concurrency and rate:
         raise typer.BadParameter("give either --concurrency or --rate")
@@ -75,11 +77,12 @@ def bench(
         raise typer.BadParameter("the API key holds a line break or another control character")
     if not (requests or seconds):
         requests = max(USUAL_REQUESTS, 4 * (concurrency or 1))
-    _check_outputs(json, plot)
+    if plot:
+        _check_plot(plot)
     fields = dict(map(inputs.parse_field, field or ()))
     recording = inputs.read_recording(audio) if audio else None
     plan = Plan(
-        base_url=base_url(url),
+        base_url=inputs.base_url(url),
         api_key=api_key and api_key.strip(),
         model=model,
         workload=lambda found: Workload(
@@ -88,14 +91,14 @@ def bench(
         prompts=inputs.read_prompts(prompts) if prompts else (),
         arrivals=Arrivals(None if rate else concurrency or 1, rate, requests, seconds, seed),
         warmup=warmup,
-        objectives=dict(map(parse_objective, slo or ())),
+        objectives=dict(map(inputs.parse_objective, slo or ())),
     )
 
     run = asyncio.run(execute(plan))
     summary = summarize(run.samples, plan.objectives, run.workload.model.parents)
-    report.show(run, summary)
-    if json:
-        json.write_bytes(report.as_json(run, summary))
+    report.show(run, summary, stderr=output is Format.JSON)
+    if output is Format.JSON:
+        typer.echo(report.as_json(run, summary))
     if plot:
         from omnistage_cli.bench.plot import draw
 
@@ -104,12 +107,11 @@ def bench(
         raise typer.Exit(130 if run.interrupted else 1)
 
 
-def _check_outputs(json: Path | None, plot: Path | None) -> None:
+def _check_plot(file: Path) -> None:
     """Before the run, which may take an hour."""
-    for file in filter(None, (json, plot)):
-        if not os.access(file if file.exists() else file.parent, os.W_OK):
-            raise BenchError(f"cannot write {file}: its folder is missing, or it is read-only")
-    if plot and plot.suffix.lower() not in PLOT_SUFFIXES:
-        raise BenchError(f"--plot {plot}: the name must end in one of {', '.join(PLOT_SUFFIXES)}")
-    if plot and not find_spec("matplotlib"):
+    if file.suffix.lower() not in PLOT_SUFFIXES:
+        raise typer.BadParameter(f"--plot {file}: it must end in one of {', '.join(PLOT_SUFFIXES)}")
+    if not os.access(file if file.exists() else file.parent, os.W_OK):
+        raise BenchError(f"cannot write {file}: its folder is missing, or it is read-only")
+    if not find_spec("matplotlib"):
         raise BenchError("--plot needs matplotlib: install omnistage[plot]")

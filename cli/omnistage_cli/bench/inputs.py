@@ -1,12 +1,17 @@
-"""What the requests say."""
+"""What the user gives: prompts, a recording, fields, objectives and an address."""
 
 import base64
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
-from omnistage_cli.bench.samples import BenchError, Load
+import typer
+
+from omnistage_api.problems import suggest
+from omnistage_cli.bench.samples import BenchError, Load, Metric
 
 _QUESTIONS = (
     "In three sentences, why is the sky blue?",
@@ -55,8 +60,36 @@ def parse_field(text: str) -> tuple[str, Any]:
     """`max_tokens=64` or `size=512x512`: the value is JSON if it can be, and otherwise text."""
     name, equals, value = text.partition("=")
     if not (name.strip() and equals):
-        raise BenchError(f"--field {text}: write NAME=VALUE, as in max_tokens=64")
+        raise typer.BadParameter(f"--field {text}: write NAME=VALUE, as in max_tokens=64")
     try:
         return name.strip(), json.loads(value)
     except ValueError:
         return name.strip(), value
+
+
+def parse_objective(text: str) -> tuple[Metric, float]:
+    """Such as `first-audio=500ms` or `rtf=0.5`."""
+    name, _, limit = (part.strip().lower() for part in text.partition("="))
+    names = [metric.value for metric in Metric]
+    if name not in names:
+        raise typer.BadParameter(
+            f"--slo {text}: there is no metric {name!r}. {suggest(name, names)}"
+        )
+    metric = Metric(name)
+    found = re.fullmatch(r"(\d*\.?\d+)\s*(ms|s)?", limit)
+    if not found or bool(found[2]) != metric.is_time:
+        wanted = f"a time, as in {name}=500ms or {name}=2s" if metric.is_time else "a plain number"
+        raise typer.BadParameter(f"--slo {text}: the limit must be {wanted}")
+    return metric, float(found[1]) / (1000 if found[2] == "ms" else 1)
+
+
+def base_url(url: str) -> str:
+    """Takes an address as people type it: with or without `http://` and `/v1`."""
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid or parts.query or parts.username:
+        raise typer.BadParameter(f"{url!r} is not a base URL, such as http://localhost:8000/v1")
+    return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/') or '/v1'}"

@@ -40,7 +40,13 @@ async def measure(server: Server, workload: Workload, prompt: str, due: float) -
     try:
         async with asyncio.timeout(workload.timeout):
             await request.send(prompt)
-    except (AnswerError, aiohttp.ClientError, TimeoutError, ValueError) as error:
+    except (
+        AnswerError,
+        aiohttp.ClientError,
+        msgspec.DecodeError,
+        TimeoutError,
+        ValueError,
+    ) as error:
         request.sample.error = describe(error)
     finally:
         request.sample.latency = request.now()

@@ -14,15 +14,15 @@ from omnistage_cli.bench.summary import Summary
 MAX_ERRORS = 5
 
 
-def show(run: Run, summary: Summary) -> None:
-    console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+def show(run: Run, summary: Summary, *, stderr: bool) -> None:
+    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
     console.print(run.title + (", interrupted" if run.interrupted else ""), style="bold")
     for line in _totals(summary):
         console.print(line)
     for error, count in list(summary.errors.items())[:MAX_ERRORS]:
         console.print(f"  {count} × {error}", style="red")
     if (others := len(summary.errors) - MAX_ERRORS) > 0:
-        console.print(f"  and {others} other errors, which --json lists", style="red")
+        console.print(f"  and {others} other errors, which -o json lists", style="red")
     if summary.metrics:
         console.print("", _metrics(summary))
     if summary.bottleneck:
@@ -90,11 +90,11 @@ def as_json(run: Run, summary: Summary) -> bytes:
                 "ended": sample.due + sample.latency,
                 "error": sample.error,
                 "tokens": sample.tokens,
-                "audio_seconds": sample.audio_seconds,
+                "audioSeconds": sample.audio_seconds,
                 "metrics": sample.metrics(),
                 "timeline": sample.timeline,
             }
             for sample in run.samples
         ],
     }
-    return msgspec.json.format(msgspec.json.encode(document)) + b"\n"
+    return msgspec.json.format(msgspec.json.encode(document))

@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import urlsplit
 
 import aiohttp
 import msgspec
@@ -93,18 +92,6 @@ class Server:
         if ours or len(listed) == 1:
             return listed[0]
         raise BenchError(f"the server lists {len(listed)} models: choose one with --model")
-
-
-def base_url(url: str) -> str:
-    """Takes an address as people type it: with or without `http://` and `/v1`."""
-    try:
-        parts = urlsplit(url if "://" in url else f"http://{url}")
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        valid = False
-    if not valid or parts.query or parts.username:
-        raise BenchError(f"{url!r} is not a base URL, such as http://localhost:8000/v1")
-    return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/') or '/v1'}"
 
 
 def error_message(body: Any) -> str:

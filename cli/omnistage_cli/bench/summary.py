@@ -1,21 +1,18 @@
 """From the samples of a run to its percentiles, its goodput and its bottleneck."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
 from statistics import fmean
 
+import msgspec
 import numpy as np
 
-from omnistage_api.problems import suggest
 from omnistage_cli.bench.samples import METRICS, BenchError, Load, Metric, Sample, Span
 
 Objectives = Mapping[Metric, float]
 Parents = Mapping[str, Sequence[str]]
-
-_UNITS = {"ms": 1000, "s": 1}
 
 
 @dataclass(frozen=True)
@@ -42,8 +39,7 @@ class StageTime:
     """Queued or working, as against waiting for another stage."""
 
 
-@dataclass(frozen=True)
-class Summary:
+class Summary(msgspec.Struct, frozen=True, rename="camel"):
     seconds: float
     requests: int
     succeeded: int
@@ -59,20 +55,6 @@ class Summary:
     errors: dict[str, int]
     stages: dict[str, StageTime]
     bottleneck: str | None
-
-
-def parse_objective(text: str) -> tuple[Metric, float]:
-    """Such as `first-audio=500ms` or `rtf=0.5`."""
-    name, _, limit = (part.strip().lower() for part in text.partition("="))
-    names = [metric.value for metric in Metric]
-    if name not in names:
-        raise BenchError(f"--slo {text}: there is no metric {name!r}. {suggest(name, names)}")
-    metric = Metric(name)
-    found = re.fullmatch(r"(\d*\.?\d+)\s*(ms|s)?", limit)
-    if not found or bool(found[2]) != metric.is_time:
-        wanted = f"a time, as in {name}=500ms or {name}=2s" if metric.is_time else "a plain number"
-        raise BenchError(f"--slo {text}: the limit must be {wanted}")
-    return metric, float(found[1]) / _UNITS.get(found[2], 1)
 
 
 def check_objectives(objectives: Objectives, load: Load) -> None:

@@ -5,30 +5,25 @@ import signal
 import sys
 from contextlib import closing
 from dataclasses import replace
-from enum import StrEnum
 from itertools import chain
 from typing import Annotated
 
 import typer
 
 from omnistage_cli.cluster.kubectl import Kubectl, KubectlError
+from omnistage_cli.printing import Format, Output
 from omnistage_operator.names import Owner
-
-
-class Format(StrEnum):
-    TEXT = "text"
-    JSON = "json"
-
 
 Namespace = Annotated[str | None, typer.Option("--namespace", "-n", help="As for kubectl.")]
 Passed = Annotated[str | None, typer.Option(help="As for kubectl.")]
-Output = Annotated[Format, typer.Option("--output", "-o")]
 
 
 def status(
     model: Annotated[str | None, typer.Argument(help="Left out: all in the namespace.")] = None,
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep up with changes.")] = False,
-    all_namespaces: Annotated[bool, typer.Option("--all-namespaces", "-A")] = False,
+    all_namespaces: Annotated[
+        bool, typer.Option("--all-namespaces", "-A", help="As for kubectl.")
+    ] = False,
     namespace: Namespace = None,
     context: Passed = None,
     kubeconfig: Passed = None,
