@@ -150,6 +150,7 @@ async def test_the_smallest_inputs_are_answered(family, part):
     ("parts", "params", "message"),
     [
         ([text("x" * 600)], {}, r"has 6\d\d tokens.*holds 512"),
+        ([text("x" * 10**7)], {}, r"has 100000\d\d characters.*holds 512"),
         ([clip(50)], {}, r"at least 6\d\d tokens.*holds 512"),
         ([picture(320, 320)] * 50, {}, r"at least \d\d\d tokens.*holds 512"),
         ([picture(2, 500)], {}, "aspect ratio"),

@@ -29,21 +29,26 @@ def conversation(
     """`said` is the user's last turn, unless a tool has the last word."""
     turns = list(messages)
     if not turns or turns[-1]["role"] != "tool":
-        turns[-1:] = [{"role": "user", "content": said}]
+        last = turns.pop() if turns else {}
+        turns.append(last | {"role": "user", "content": said})
     if system_prompt and all(turn["role"] != "system" for turn in turns):
         turns.insert(0, {"role": "system", "content": system_prompt})
-    if (length := sum(len(t["content"]) for t in turns)) > context_tokens * CHARACTERS_PER_TOKEN:
+    check_characters(sum(len(turn["content"]) for turn in turns), context_tokens)
+    return turns
+
+
+def check_characters(length: int, context_tokens: int) -> None:
+    if length > context_tokens * CHARACTERS_PER_TOKEN:
         raise RequestError(
             f"the conversation has {length} characters, and the model's context holds "
             f"{context_tokens} tokens: shorten it",
             param="messages",
         )
-    return turns
 
 
 class ControlTokens:
     def __init__(self, tokens: Iterable[str]) -> None:
-        self._pattern = re.compile("|".join(map(re.escape, tokens)) or "$^")
+        self._pattern = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
 
     def defuse(self, value: Any) -> Any:
         """A zero-width space keeps a control token that a user typed from ending their turn."""

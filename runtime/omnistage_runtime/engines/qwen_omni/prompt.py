@@ -22,6 +22,7 @@ from transformers import AutoTokenizer, Qwen2VLImageProcessorPil, WhisperFeature
 from omnistage_api.engines.qwen import ThinkerOptions
 from omnistage_runtime.chunk import Audio
 from omnistage_runtime.engine import RequestError
+from omnistage_runtime.engines.conversation import check_characters
 from omnistage_runtime.engines.qwen_omni.checkpoint import QWEN3, Checkpoint
 
 SHORTEST_CLIP_SECONDS = 0.1
@@ -130,8 +131,10 @@ class Prompter:
             add_generation_prompt=True,
             tokenize=False,
         )
-        pieces = self.tokenizer(text.split(cut), add_special_tokens=False, verbose=False)
-        return [token for piece in pieces["input_ids"] for token in piece]
+        pieces = text.split(cut)
+        check_characters(sum(map(len, pieces)), self._context)
+        encoded = self.tokenizer(pieces, add_special_tokens=False, verbose=False)
+        return [token for piece in encoded["input_ids"] for token in piece]
 
     def _clip(self, audio: Audio, start: int) -> Medium:
         rate, hop = self._mels.sampling_rate, self._mels.hop_length
