@@ -11,9 +11,11 @@ import argparse
 import gc
 import json
 import statistics
+import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import diffusers
@@ -167,7 +169,8 @@ def manifest(folder, options, devices):
 
 def measure_split(folder, options, args):
     """One request's seconds, the denoiser's busy share under load, and its weights by model."""
-    with serving(manifest(folder, options, args.devices), timeout=1800) as server:
+    model = manifest(folder, options, args.devices)
+    with redirect_stdout(sys.stderr), serving(model, timeout=1800) as server:
         client = openai.OpenAI(base_url=server.base_url, api_key="none", max_retries=0)
 
         def draw(seed=0):
@@ -185,16 +188,17 @@ def measure_split(folder, options, args):
 
 
 def report(plain, png, results, args):
+    """Prints each row as it is measured, so that a variant that fails costs only its own."""
     device = torch.get_device_module().get_device_name() if args.devices else "a CPU"
     model = "A tiny FLUX" if args.tiny else "FLUX.1-dev's size"
     print(f"\n{model}, random weights, {args.side}x{args.side}, {args.steps} steps, on {device}.")
     print(f"The plain pipeline takes {plain:.3f} s, and {plain + png:.3f} s with its PNG.\n")
     print("| Variant | Seconds | To plain | To plain with PNG | Denoiser busy | Denoiser holds |")
     print("|---|---|---|---|---|---|")
-    for name, (seconds, busy, held) in results.items():
+    for name, (seconds, busy, held) in results:
         weights = ", ".join(f"{model} {size / 2**30:.2f} GiB" for model, size in held.items())
         ratios = f"{seconds / plain:.3f} | {seconds / (plain + png):.3f}"
-        print(f"| {name} | {seconds:.3f} | {ratios} | {busy:.1%} | {weights} |")
+        print(f"| {name} | {seconds:.3f} | {ratios} | {busy:.1%} | {weights} |", flush=True)
     print("\nTargets for split: at most 1.05 to plain, 95% busy, and only the transformer held.")
 
 
@@ -216,8 +220,8 @@ def main():
         if args.devices:
             gc.collect()
             torch.get_device_module().empty_cache()
-        results = {name: measure_split(folder, VARIANTS[name], args) for name in args.variants}
-    report(plain, png, results, args)
+        results = ((name, measure_split(folder, VARIANTS[name], args)) for name in args.variants)
+        report(plain, png, results, args)
 
 
 if __name__ == "__main__":
