@@ -10,18 +10,11 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import NoReturn
 
-import msgspec
-
-from omnistage_api.control import Table
 from omnistage_api.launch import Launch
 from omnistage_runtime.transport.messages import TICK_SECONDS
 
 request_id: ContextVar[str | None] = ContextVar("request", default=None)
 """What a log line is about."""
-
-
-def read_table(launch: Launch) -> Table:
-    return msgspec.json.decode(Path(launch.table_file).read_bytes(), type=Table)
 
 
 def stop_signal() -> asyncio.Event:
@@ -36,6 +29,11 @@ async def ticks() -> AsyncIterator[None]:
     while True:
         await asyncio.sleep(TICK_SECONDS)
         yield
+
+
+def first_cause(error: BaseException) -> BaseException:
+    """A task group wraps what its tasks raise, in an error that says nothing."""
+    return first_cause(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 def leave_word(launch: Launch, message: str) -> None:

@@ -3,6 +3,8 @@
 import itertools
 from collections import defaultdict, deque
 
+from msgspec.structs import replace
+
 from omnistage_api.graph import find_route
 from omnistage_runtime import Chunk
 from omnistage_runtime.master.order import Order
@@ -12,7 +14,7 @@ from omnistage_runtime.stage.runs import Runs, Station
 from omnistage_runtime.stage.slots import Slots
 from omnistage_runtime.transport.frames import Framer
 from omnistage_runtime.transport.log import Budget, UnrepeatableError
-from omnistage_runtime.transport.messages import Identity
+from omnistage_runtime.transport.messages import PROTOCOL, Identity
 from omnistage_runtime.transport.payloads import pack_chunk, unpack_chunk
 
 MASTER = "master"
@@ -112,10 +114,11 @@ class Simulation:
         self.budgets[address] = Budget(replay=self.replay, spared=0, unread=600)
         return self.budgets[address]
 
-    def start(self, unit):
+    def start(self, unit, **changes):
         number = next(self.numbers)
         address = f"{unit}:{number}"
-        identity = Identity(1, address, address, address, unit, "r1", {}, stall_seconds=5)
+        identity = Identity(PROTOCOL, address, address, address, unit, "r1", {}, stall_seconds=5)
+        identity = replace(identity, **changes)
         runs = Runs(identity, Post(address, self.wires), lambda: 0, self._budget(address))
 
         def begin(run):

@@ -9,10 +9,11 @@ import socket
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
+import msgspec
 from aiohttp import web
 
 from omnistage_api.control import Table
-from omnistage_api.launch import Addresses, MasterLaunch
+from omnistage_api.launch import Addresses, MasterLaunch, join_address
 from omnistage_runtime.master.admin import build_admin
 from omnistage_runtime.master.answer import Answer
 from omnistage_runtime.master.dispatcher import Dispatcher
@@ -22,8 +23,8 @@ from omnistage_runtime.master.proofs import Proofs
 from omnistage_runtime.master.siblings import Siblings
 from omnistage_runtime.master.state import Master
 from omnistage_runtime.master.traffic import Traffic
-from omnistage_runtime.process import read_table, request_id, stop_signal, ticks
-from omnistage_runtime.transport.addresses import bind_within, join_address, own_host
+from omnistage_runtime.process import request_id, stop_signal, ticks
+from omnistage_runtime.transport.addresses import bind_within, own_host
 from omnistage_runtime.transport.directory import Directory
 from omnistage_runtime.transport.discovery import announced, watch_masters
 from omnistage_runtime.transport.endpoint import Endpoint
@@ -55,7 +56,7 @@ class Server:
         self._met = asyncio.Event()
         self._siblings = Siblings(self._endpoint, addresses.http, self._traffic, self._met.set)
         self._master = Master(
-            Dispatcher(launch.model, read_table(launch), self._traffic),
+            Dispatcher(launch.model, _read_table(launch), self._traffic),
             launch,
             addresses,
             Path(launch.key_file).read_bytes(),
@@ -142,8 +143,12 @@ class Server:
             self._traffic.tick()
             self._directory.tick()
             self._master.dispatcher.tick()
-            with suppress(OSError, ValueError):  # caught half written, it is read again
-                self._adopt(read_table(self._master.launch))
+            with suppress(OSError, msgspec.DecodeError):  # caught half written, it is read again
+                self._adopt(_read_table(self._master.launch))
+
+
+def _read_table(launch: MasterLaunch) -> Table:
+    return msgspec.json.decode(Path(launch.table_file).read_bytes(), type=Table)
 
 
 def _log_trouble(answer: Answer) -> None:

@@ -8,8 +8,10 @@ from omnistage_runtime.master.errors import ApiError
 from omnistage_runtime.master.flight import MAX_RERUNS, Flight, Losses
 from omnistage_runtime.master.plan import Plan, Unit
 from omnistage_runtime.master.roster import QUIET_TICKS, Member, Roster, lightest
+from omnistage_runtime.transport.frames import warn_once
 from omnistage_runtime.transport.log import Budget, UnrepeatableError
 from omnistage_runtime.transport.messages import (
+    PROTOCOL,
     TICK_SECONDS,
     Ack,
     Beat,
@@ -146,7 +148,7 @@ class Traffic:
             case "unrepeatable":
                 message = f"cannot go on after the loss of a replica: {failed.message}"
                 self.land(flight, ApiError(502, message, code=UNREPEATABLE, stage=stage))
-            case "engine":
+            case _:
                 self.land(flight, ApiError(500, failed.message, code="engine_error", stage=stage))
 
     def introduce(self, address: str) -> None:
@@ -160,6 +162,12 @@ class Traffic:
             self.roster_changed()
 
     def _on_hello(self, hello: Hello) -> None:
+        if (replica := hello.replica).protocol > PROTOCOL:
+            warn_once(
+                f"replica {replica.name} of {replica.unit} is refused: it needs protocol "
+                f"{replica.protocol}, and this master has {PROTOCOL}. Update the masters' image"
+            )
+            return
         member = self._member(hello)
         was_routable = member.routable
         echo = hello.beat[1] if hello.beat[0] == self.incarnation else 0
@@ -168,7 +176,7 @@ class Traffic:
         member.stages, member.quiet_ticks = hello.stages, 0
         member.foreign = {name: state.active for name, state in hello.stages.items()}
         for run in hello.runs:
-            member.foreign[run.stage] -= run.phase not in ("finished", "failed")
+            member.foreign[run.stage] -= run.active
         if member.routable != was_routable:
             self.roster.reindex()
             for flight in list(self.vacant):

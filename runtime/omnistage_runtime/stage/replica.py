@@ -12,9 +12,11 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+import msgspec
+
 from omnistage_api.launch import NAME_VARIABLE, ReplicaLaunch
 from omnistage_runtime.engine import Engine, EngineConfig
-from omnistage_runtime.process import end, leave_word, read_table, stop_signal, ticks
+from omnistage_runtime.process import end, leave_word, stop_signal, ticks
 from omnistage_runtime.stage.compile_cache import CompileCache
 from omnistage_runtime.stage.loading import (
     LoadError,
@@ -58,8 +60,9 @@ async def serve_replica(launch: ReplicaLaunch) -> None:
 
 async def _load(launch: ReplicaLaunch) -> list[Engine]:
     """One engine after another, since loading a torch model changes global state."""
-    pins, threads = read_table(launch).pins, thread_count()
-    engines = []
+    # Only the pins: the rest may be a later operator's, in words that this release lacks.
+    pins = msgspec.json.decode(Path(launch.table_file).read_bytes()).get("pins", {})
+    engines, threads = [], thread_count()
     for stage in launch.stages:
         config = EngineConfig(
             stage=stage.name,

@@ -281,7 +281,7 @@ class Runs:
         for run in self.runs.values():
             state = run.state()
             states[run.place.master].append(state)
-            active[state.stage] += state.phase not in ("finished", "failed")
+            active[state.stage] += state.active
         stages = {
             name: StageState(slots.size, active[name], slots.occupied, slots.demand)
             for name, slots in ((name, station.slots) for name, station in self.stations.items())

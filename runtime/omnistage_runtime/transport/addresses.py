@@ -1,4 +1,4 @@
-"""Addresses as `host:port`, and binding before advertising."""
+"""This process's address: its host, and a port that is bound before it is advertised."""
 
 import errno
 import os
@@ -13,10 +13,6 @@ T = TypeVar("T")
 
 def own_host() -> str:
     return os.environ.get(HOST_VARIABLE) or "127.0.0.1"
-
-
-def join_address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def bind_within(ports: tuple[int, int], bind: Callable[[int], T]) -> T:

@@ -8,8 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from omnistage_api.launch import Addresses
-from omnistage_runtime.transport.addresses import join_address
+from omnistage_api.launch import Addresses, join_address
 
 _SECONDS = 1
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import zmq
 
-from omnistage_api.launch import Launch
-from omnistage_runtime.transport.addresses import bind_within, join_address
+from omnistage_api.launch import Launch, join_address
+from omnistage_runtime.transport.addresses import bind_within
 from omnistage_runtime.transport.credentials import Credentials
 from omnistage_runtime.transport.frames import ENCRYPTED_FRAME_BYTES, MAX_FRAME_BYTES, Framer
 from omnistage_runtime.transport.link import Link

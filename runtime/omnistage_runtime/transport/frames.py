@@ -50,7 +50,7 @@ class Framer:
             try:
                 known.append(self._one.decode(raw))
             except msgspec.ValidationError as error:
-                _warn_once(str(error))
+                warn_once(f"skipping messages that this release cannot read: {error}")
         return known
 
     def _blob_to_frames(self, blob: Blob) -> tuple[int, int]:
@@ -67,6 +67,7 @@ class Framer:
         raise ValueError("no such frames")
 
 
-@lru_cache(64)
-def _warn_once(cause: str) -> None:
-    logger.warning("skipping messages that this release cannot read: %s", cause)
+@lru_cache(1024)
+def warn_once(message: str) -> None:
+    """Of what a peer repeats at every tick."""
+    logger.warning(message)

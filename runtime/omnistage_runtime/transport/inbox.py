@@ -45,8 +45,7 @@ class Inbox:
         for entry in entries:
             if not entry.whole:
                 break
-            for blob in entry.payload.blobs if entry.payload else ():
-                blob.shared = True
+            entry.share()
             self._kept.append(entry)
             self._kept_bytes += entry.size
             self._budget.held += entry.size

@@ -31,7 +31,7 @@ class Budget:
     replay: int = 256 * 2**20
     """Beyond this, edges forget what has been read."""
     spared: int = 2**20
-    """An edge this small, such as any text, forgets nothing."""
+    """An edge this small, such as a few thousand tokens of text, forgets nothing."""
     unread: int = 16 * 2**20
     """How far one producer may run ahead of a reader."""
     held: int = 0

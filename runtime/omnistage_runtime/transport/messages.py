@@ -1,17 +1,25 @@
 """Everything that masters and replicas say to each other.
 
-A new master must serve replicas that were never restarted, so the protocol only grows: a field
-is added at the end with a default, a message gets a new tag, and a peer skips what it does not
-know. Any message may be lost with its connection; each is either repeated or made up for.
+A new master must serve replicas that were never restarted, and a stage's image may be newer than
+its master's. So the protocol only grows: a field is added at the end with a default, a message gets
+a new tag, and a peer skips what it does not know. Any message may be lost with its connection; each
+is either repeated or made up for.
 """
 
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from msgspec import Struct
 
-from omnistage_api.graph import Kind, Task
+if TYPE_CHECKING:
+    from omnistage_api.graph import Kind, Task
+
+    Fault = Literal["refused", "stalled", "unrepeatable", "request", "engine"]
+    Phase = Literal["waiting", "queued", "working", "finished", "failed"]
+else:  # a word that a later release adds must not make its whole message unreadable
+    Kind = Task = Fault = Phase = str
 
 PROTOCOL = 1
+"""Raised only when older masters could not serve this release's replicas: they then refuse them."""
 TICK_SECONDS = 0.5
 """How often each side reports its state, and repeats what has had no answer."""
 
@@ -50,6 +58,11 @@ class Entry(Record, frozen=True):
     end: bool = False
     whole: bool = True
     """False when kinds that this consumer does not want were left out."""
+
+    def share(self) -> None:
+        """Keeps its arrays as they are for a replay, whatever their reader does."""
+        for blob in self.payload.blobs if self.payload else ():
+            blob.shared = True
 
 
 class Mark(Record, frozen=True):
@@ -182,9 +195,6 @@ class Release(Record, frozen=True, tag=5):
     """Another replica is free: give the attempt back if it has not begun."""
 
 
-Fault = Literal["refused", "stalled", "unrepeatable", "request", "engine"]
-
-
 class Failed(Record, frozen=True, tag=6):
     request: str
     stage: str
@@ -192,9 +202,6 @@ class Failed(Record, frozen=True, tag=6):
     fault: Fault
     message: str = ""
     param: str | None = None
-
-
-Phase = Literal["waiting", "queued", "working", "finished", "failed"]
 
 
 class RunState(Record, frozen=True):
@@ -208,6 +215,10 @@ class RunState(Record, frozen=True):
     """Neighbours that have stopped answering it, with their attempts."""
     unsent: bool = False
     """It has output that a consumer has not been sent yet."""
+
+    @property
+    def active(self) -> bool:
+        return self.phase not in ("finished", "failed")
 
 
 class StageState(Record, frozen=True):
@@ -296,7 +307,7 @@ Message = (
 
 
 class Flushable(Protocol):
-    def flush(self) -> Any: ...
+    def flush(self) -> None: ...
 
 
 class Post(Protocol):

@@ -133,8 +133,7 @@ class Party:
         self._needed = not all(cursor.done for cursor in cursors)
         if self._needed:
             for entry in self.delivered:
-                for blob in entry.payload.blobs if entry.payload else ():
-                    blob.shared = True
+                entry.share()
             self.log.restore(self.delivered, self._marks[self.role.stage])
         elif self._settled:
             return

@@ -1,5 +1,7 @@
 """Chunks and request contexts as payloads. NumPy is imported only once an array appears."""
 
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -27,14 +29,16 @@ def pack_chunk(chunk: Chunk) -> Payload:
     """Raises `TypeError` or `ValueError`, with the cause, for what cannot be sent."""
     if not isinstance(chunk, Chunk):
         raise TypeError(f"an engine yields Chunk objects, not {type(chunk).__name__}")
-    if not isinstance(chunk.text, str) or not isinstance(chunk.meta, dict):
-        raise TypeError("a chunk's text must be a str, and its meta a dict")
+    if not isinstance(chunk.text, str):
+        raise TypeError(f"a chunk's text must be a str, not {type(chunk.text).__name__}")
+    if not (isinstance(chunk.meta, dict) and isinstance(chunk.tensors, Mapping)):
+        raise TypeError("a chunk's meta and tensors must be dicts")
     text = str(chunk.text)  # msgspec takes no subclass, such as NumPy's
     if text and not (chunk.meta or chunk.tensors or _has_media(chunk)):
         payload = Payload(_encode(text), (), _TEXT)
     else:
-        fields = (text, chunk.meta, *_media(chunk), dict(chunk.tensors))
-        payload = _pack(fields, chunk.kinds)
+        meta = msgspec.Raw(msgspec.msgpack.encode(chunk.meta, enc_hook=_number))
+        payload = _pack((text, meta, *_media(chunk), dict(chunk.tensors)), chunk.kinds)
     if (size := size_of(payload)) > MAX_CHUNK_BYTES:
         raise ValueError(f"a chunk may hold {MAX_CHUNK_BYTES:,} bytes, and this has {size:,}")
     return payload
@@ -47,9 +51,9 @@ def unpack_chunk(payload: Payload, source: str) -> Chunk:
     text, meta, audio, image, video, tensors, *_ = value
     return Chunk(
         text=text,
-        audio=audio and Audio(*audio),
+        audio=audio and Audio(*audio[:2]),
         image=image,
-        video=video and Video(*video),
+        video=video and Video(*video[:2]),
         tensors=tensors,
         meta=meta,
         source=source,
@@ -92,8 +96,15 @@ def unpack_context(payload: Payload) -> tuple[list[dict[str, Any]], dict[str, An
         if isinstance(parts := message.get("content"), list):
             for part in parts:
                 if part["type"] == "audio":
-                    part["audio"] = Audio(**part["audio"])
+                    part["audio"] = Audio(part["audio"]["samples"], part["audio"]["rate"])
     return messages, params
+
+
+def _number(value: Any) -> Any:
+    """Meta reaches the master, which is sent no tensors and may have no torch."""
+    if getattr(value, "ndim", None) != 0:
+        raise TypeError(f"meta holds only plain values, not {type(value).__name__}")
+    return value.item()
 
 
 def _has_media(chunk: Chunk) -> bool:
@@ -109,7 +120,7 @@ def _media(chunk: Chunk) -> tuple[Any, Any, Any]:
 
     audio = image = video = None
     if chunk.audio is not None:
-        if not isinstance(chunk.audio, Audio) or chunk.audio.rate <= 0:
+        if not isinstance(chunk.audio, Audio) or chunk.audio.rate < 1:
             raise TypeError("a chunk's audio must be an Audio(samples, rate)")
         samples = np.asarray(chunk.audio.samples)
         if samples.ndim != 1 or samples.dtype.kind != "f":
@@ -117,11 +128,13 @@ def _media(chunk: Chunk) -> tuple[Any, Any, Any]:
         audio = samples.astype(np.float32, copy=False), int(chunk.audio.rate)
     if chunk.image is not None:
         image = np.asarray(chunk.image)
-        if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] not in (3, 4):
+        if image.dtype != np.uint8 or image.shape[2:] not in ((3,), (4,)) or not image.size:
             raise ValueError("an image must be uint8, shaped (height, width, 3 or 4)")
     if chunk.video is not None:
+        if not (isinstance(chunk.video, Video) and 0 < chunk.video.fps < math.inf):
+            raise TypeError("a chunk's video must be a Video(frames, fps)")
         frames = np.asarray(chunk.video.frames)
-        if frames.dtype != np.uint8 or frames.ndim != 4 or frames.shape[3] != 3:
+        if frames.dtype != np.uint8 or frames.shape[3:] != (3,):
             raise ValueError("video frames must be uint8, shaped (frames, height, width, 3)")
         video = frames, float(chunk.video.fps)
     return audio, image, video

@@ -1,0 +1,101 @@
+"""Masters and replicas of different releases: the protocol only grows."""
+
+import msgspec
+import pytest
+from msgspec.structs import fields
+
+from omnistage_api.graph import Stage
+from omnistage_runtime.transport import messages
+from omnistage_runtime.transport.frames import Framer
+from omnistage_runtime.transport.messages import PROTOCOL, Beat, Failed, Payload, Release
+from omnistage_runtime.transport.payloads import unpack_chunk, unpack_context
+from tests.dataplane.simulation import MASTER, Post, Simulation
+
+RELEASED = {
+    "Payload": "body blobs kinds",
+    "Entry": "digest size payload end whole",
+    "Mark": "count digest",
+    "Seat": "address attempt",
+    "Span": "stage replica start end queued worked pauses",
+    "Edge": "request producer producer_attempt consumer consumer_attempt",
+    "Role": "stage parents consumers upstream joins",
+    "Brief": "id seed task wants context",
+    "RunState": "request stage attempt epoch phase progress unheard unsent",
+    "StageState": "slots active occupied demand",
+    "Offer": "tasks params voices resumes",
+    "Identity": "protocol incarnation name address unit revision offers commits stall_seconds",
+    "Data 1": "edge first entries marks running keep probe heard spans",
+    "Ack 2": "edge serial received read done rewind marks kept",
+    "Place 3": "request master replica role epoch seats brief elapsed",
+    "Reseat 4": "request stage epoch seats",
+    "Release 5": "request stage attempt only_queued",
+    "Failed 6": "request stage attempt fault message param",
+    "Hello 7": "replica draining stages runs beat",
+    "Beat 8": "master incarnation count",
+    "Gossip 9": "master http replicas new",
+    "Seek 10": "address offers seeks",
+    "Found 11": "addresses",
+    "Aside 12": "sender payload",
+}
+"""Each record with its tag, and its fields in order. Add to this at a release; never change it."""
+
+
+def test_what_was_released_keeps_its_place_and_what_is_added_has_a_default():
+    for title, released in RELEASED.items():
+        name, _, tag = title.partition(" ")
+        record, names = getattr(messages, name), released.split()
+        assert record.__struct_config__.tag == (int(tag) if tag else None)
+        assert [field.name for field in fields(record)[: len(names)]] == names
+        assert not any(field.required for field in fields(record)[len(names) :])
+
+
+def test_a_chunk_and_a_context_are_read_as_released_and_with_later_fields():
+    array = msgspec.msgpack.Ext(1, msgspec.msgpack.encode([False, "<f4", [1], b"\0\0\x80?", "new"]))
+    body = ["hi", {"a": 1}, [array, 8000, "new"], array, [array, 8.0, "new"], {"x": array}, "new"]
+    chunk = unpack_chunk(Payload(msgspec.msgpack.encode(body)), "a")
+    assert (chunk.text, chunk.meta, chunk.audio.rate, chunk.video.fps) == ("hi", {"a": 1}, 8000, 8)
+    assert chunk.audio.samples == chunk.image == chunk.video.frames == chunk.tensors["x"] == [1]
+
+    part = {"type": "audio", "audio": {"samples": array, "rate": 8000, "new": 1}}
+    body = [[{"role": "user", "content": [part]}], {"voice": "ada"}, "new"]
+    (turn,), params = unpack_context(Payload(msgspec.msgpack.encode(body)))
+    assert (turn["content"][0]["audio"].rate, params) == (8000, {"voice": "ada"})
+
+
+def test_messages_and_fields_of_a_later_release_are_skipped():
+    later = [
+        [99, "a new message"],
+        [8, "master", "incarnation", 3, "a new field"],
+        [5, "r", "a", 0],
+    ]
+    assert Framer().decode(msgspec.msgpack.encode(later), []) == [
+        Beat("master", "incarnation", 3),
+        Release("r", "a", 0),
+    ]
+
+
+@pytest.fixture
+def simulation():
+    return Simulation([Stage("a", "a")], replicas=0)
+
+
+def test_a_replica_with_a_later_task_is_served_and_its_later_fault_ends_the_request(simulation):
+    simulation.start("a", offers={"a": messages.Offer(frozenset({"chat", "a later task"}))})
+    simulation.deliver_all()
+    flight = simulation.request(1).flight
+    Post("a:0", simulation.wires).send(
+        MASTER, Failed(flight.request, "a", 0, "a later fault", "why")
+    )
+    simulation.deliver_all()
+    assert (flight.error.status, str(flight.error)) == (500, "stage a: why")
+
+
+def test_a_replica_that_needs_a_later_master_is_refused_in_one_line(simulation, caplog):
+    simulation.start("a", protocol=PROTOCOL + 1)
+    simulation.tick()
+    simulation.deliver_all()
+    assert simulation.request(1) is None
+    assert caplog.messages == [
+        f"replica a:0 of a is refused: it needs protocol {PROTOCOL + 1}, "
+        f"and this master has {PROTOCOL}. Update the masters' image"
+    ]
