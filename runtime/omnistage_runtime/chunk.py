@@ -42,7 +42,7 @@ class Chunk:
     tensors: dict[str, Any] = field(default_factory=dict)
     """NumPy or torch arrays. Each arrives as the type that it left as, on the CPU."""
     meta: dict[str, Any] = field(default_factory=dict)
-    """Plain values, as in JSON. The master reads `usage` and `finish_reason` from it."""
+    """Plain values, as in JSON. The master reads some keys, such as `usage`."""
     source: str = ""
     """On arrival, the stage that gave it. Empty for the client's own input."""
 

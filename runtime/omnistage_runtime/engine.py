@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, get_args
 
 from omnistage_api.graph import DEFAULT_TASKS, Kind, Task
 from omnistage_runtime.chunk import Chunk
@@ -44,7 +44,7 @@ class EngineConfig:
     """The hub commit that `fetch` found."""
 
     def fetch(self, *patterns: str) -> Path:
-        """The folder of the stage's model, holding at least the files that match `patterns`."""
+        """The folder of the stage's model, with the files that match `patterns`, or with all."""
         from omnistage_runtime.stage.weights import fetch_weights
 
         return fetch_weights(self, patterns)
@@ -60,7 +60,7 @@ class Request:
     """The whole conversation, each turn a `role` and a `content`. Content is a string, or for a
     stage that takes them a list of parts: `{"type": "text", "text": str}`, `{"type": "audio",
     "audio": Audio}`, `{"type": "image", "image": array}`. The last turn holds only its text here;
-    all of it reaches the first stage as `inputs`."""
+    all of it reaches the first stage as `inputs`. A turn may also have the client's `name`."""
     params: dict[str, Any] = field(default_factory=dict)
     """The other fields that the client set. Only the stage that answers gets sampling fields."""
     wants: frozenset[Kind] = frozenset({"text"})
@@ -104,6 +104,11 @@ class Engine:
         params: Collection[str] | None = None,
         resumes: bool | None = None,
     ) -> None:
+        super().__init_subclass__()
+        if isinstance(tasks, str) or isinstance(params, str):
+            raise TypeError('tasks and params are sets of names, as in params={"voice"}')
+        if unknown := set(tasks or ()).difference(get_args(Task)):
+            raise ValueError(f"{min(unknown)!r} is no task: use {', '.join(get_args(Task))}")
         inherited = cls.__abilities__
         cls.__abilities__ = Abilities(
             inherited.tasks if tasks is None else frozenset(tasks),

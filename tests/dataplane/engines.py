@@ -6,6 +6,7 @@ import os
 import random
 import time
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from omnistage_runtime import Chunk, Engine, FatalError, RequestError
@@ -32,6 +33,9 @@ async def misbehave(engine, request):
             raise KeyError("a bug")
         case "refuse oddly":
             raise RequestError("not this one", param=["messages", 0])
+        case "refuse in a task":
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(misbehave(engine, replace(request, params={"b": "refuse"})))
         case "panic":
             raise type("PanicException", (BaseException,), {})("in Rust")
         case "break" if request.params["pid"] == os.getpid():
@@ -96,8 +100,9 @@ class Sleeper(Engine):
             yield Chunk(text="awake")
 
 
-class Misspelt(Mark, tasks={"tts"}):
-    pass
+class Fileless(Mark):
+    def load(self):
+        self.file = next(Path().glob("*.onnx"))
 
 
 class Ramble(Engine, resumes=True):
@@ -154,7 +159,7 @@ class Mean(Engine):
 
 class Reader(Engine, tasks={"speech"}, params={"voice"}):
     def load(self):
-        self.tasks = self.params = self.voices = self.warm_up = "any attribute is the engine's own"
+        self.tasks = self.params = self.voices = self.warm_up = self.generate = "the engine's own"
         self.config.voices = ["ada"]
 
     def generate(self, request, inputs):
@@ -164,6 +169,28 @@ class Reader(Engine, tasks={"speech"}, params={"voice"}):
 
         for chunk in inputs:
             yield Chunk(audio=Audio(np.zeros(100 * len(chunk.text)), 24000))
+
+
+class Hasty(Engine):
+    async def generate(self, request, inputs):
+        import numpy as np
+
+        np.random.seed(request.seed)
+        for chunk in inputs:
+            yield chunk
+
+
+class Scribe(Mark, tasks={"transcription"}):
+    pass
+
+
+class Film(Engine, params=()):
+    """Like a video model, it declares the task `image` and refuses it."""
+
+    def generate(self, request, inputs):
+        if request.task != "video":
+            raise RequestError("this model makes videos")
+        raise KeyError("a bug")
 
 
 class Multiply(Engine):

@@ -1,6 +1,8 @@
 """Routes, errors, cancels and overload, on real processes."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
 
 import openai
 import psutil
@@ -32,6 +34,7 @@ def all_free(master):
         ("refuse", 400, "stage b: not this one"),
         ("raise", 500, "stage b: KeyError: 'a bug'"),
         ("refuse oddly", 400, "stage b: not this one"),
+        ("refuse in a task", 400, "stage b: not this one"),
         ("panic", 500, "stage b: PanicException: in Rust"),
         ("exit", 500, "stage b: SystemExit: 3"),
     ],
@@ -61,18 +64,16 @@ def test_a_full_queue_gives_429_and_a_queued_request_that_is_cancelled_never_run
     running = [master.words(**ENDLESS) for _ in range(2)]
     for words in running:
         next(words)
-    impatient = master.client.with_options(timeout=4)
-    with ThreadPoolExecutor() as pool:
-        request = {"model": "m", "messages": [{"role": "user", "content": "x"}]}
-        queued = [
-            pool.submit(impatient.chat.completions.create, **request, extra_body={"tag": "queued"})
-            for _ in range(2)
-        ]
-        until(lambda: master.exchange().revisions["r1"].open == 4)
-        with pytest.raises(openai.RateLimitError) as raised:
-            master.ask()
-        assert raised.value.response.headers["Retry-After"] == "1"
-        assert all(isinstance(each.exception(), openai.APITimeoutError) for each in queued)
+    body = json.dumps({"messages": [{"role": "user", "content": "x"}], "tag": "queued"})
+    queued = [HTTPConnection(master.addresses.http) for _ in range(2)]
+    for connection in queued:
+        connection.request("POST", "/v1/chat/completions", body)
+    until(lambda: master.exchange().revisions["r1"].open == 4)
+    with pytest.raises(openai.RateLimitError) as raised:
+        master.ask()
+    assert raised.value.response.headers["Retry-After"] == "1"
+    for connection in queued:
+        connection.close()
     until(lambda: master.exchange().revisions["r1"].open == 2)
     for words in running:
         words.close()
@@ -166,12 +167,13 @@ def test_generate_may_return_a_generator_and_no_prompt_is_logged(tmp_path):
         assert "secret prompt" not in fleet.log
 
 
-def test_an_engine_that_declares_an_unknown_task_fails_to_load(tmp_path):
-    with Fleet(tmp_path, chain("a"), {"a": "Misspelt"}) as fleet:
+def test_a_failed_load_is_a_replicas_last_word_whatever_a_later_operator_wrote(tmp_path):
+    with Fleet(tmp_path, chain("a"), {"a": "Fileless"}) as fleet:
+        table = tmp_path / "table"
+        table.write_text(table.read_text().replace('"text"', '"a later kind"'))
         assert fleet.processes[fleet.start("a")].wait(60) == 1
         (word,) = fleet.last_words()
-    assert word.startswith("stage a failed to load: its tasks must be among chat")
-    assert "'tts'" in word
+    assert word == "stage a failed to load: RuntimeError: load() raised StopIteration"
 
 
 def test_with_no_queue_one_request_is_still_held_until_its_master_stops(tmp_path):

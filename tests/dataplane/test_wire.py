@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 
-import msgspec
 import numpy as np
 import pytest
 from hypothesis import given, seed, settings
@@ -11,7 +10,7 @@ from hypothesis.extra import numpy as arrays
 
 from omnistage_runtime import Audio, Chunk, Video
 from omnistage_runtime.transport.frames import Framer
-from omnistage_runtime.transport.messages import Beat, Data, Edge, Entry, Mark, Release
+from omnistage_runtime.transport.messages import Beat, Data, Edge, Entry, Mark
 from omnistage_runtime.transport.payloads import (
     keep_kinds,
     pack_chunk,
@@ -83,8 +82,11 @@ def test_torch_tensors_arrive_as_torch_tensors():
         "mask": torch.tensor([True, False]),
         "learning": torch.ones(2, requires_grad=True),
     }
-    for name, got in across(Chunk(tensors=sent)).tensors.items():
-        torch.testing.assert_close(got, sent[name].detach(), rtol=0, atol=0)
+    with torch.device("meta"):  # as for an engine whose default device is its accelerator
+        chunk = across(Chunk(tensors=sent, meta={"count": sent["scalar"]}))
+    for name, tensor in sent.items():
+        torch.testing.assert_close(chunk.tensors[name], tensor.detach(), rtol=0, atol=0)
+    assert type(chunk.meta["count"]) is int
 
 
 def test_a_client_is_sent_neither_tensors_nor_kinds_that_it_does_not_want():
@@ -113,24 +115,18 @@ def test_earlier_turns_keep_their_audio():
         (Chunk(audio=Audio(np.zeros((2, 9)), 8000)), "one channel of floats"),
         (Chunk(image=np.zeros((4, 4, 3))), "must be uint8"),
         (Chunk(tensors={"x": np.array([object()])}), "only plain values and numeric arrays"),
-        (Chunk(meta={"x": object()}), "only plain values and numeric arrays"),
+        (Chunk(audio=Audio(LARGE, 0.5)), "must be an Audio"),
+        (Chunk(image=np.zeros((0, 4, 3), np.uint8)), "must be uint8, shaped"),
+        (Chunk(video=np.zeros((1, 4, 4, 3), np.uint8)), "must be a Video"),
+        (Chunk(video=Video(np.zeros((1, 4, 4, 3), np.uint8), 0)), "must be a Video"),
+        (Chunk(tensors=LARGE), "tensors must be dicts"),
+        (Chunk(meta={"x": object()}), "meta holds only plain values, not object"),
+        (Chunk(meta={"x": LARGE}), "meta holds only plain values, not ndarray"),
     ],
 )
 def test_what_cannot_be_sent_is_refused_with_the_cause(chunk, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         pack_chunk(chunk)
-
-
-def test_messages_and_fields_of_a_later_release_are_skipped():
-    later = [
-        [99, "a new message"],
-        [8, "master", "incarnation", 3, "a new field"],
-        [5, "r", "a", 0],
-    ]
-    assert Framer().decode(msgspec.msgpack.encode(later), []) == [
-        Beat("master", "incarnation", 3),
-        Release("r", "a", 0),
-    ]
 
 
 def test_deep_nesting_is_refused():

@@ -31,7 +31,8 @@ class Answer:
 
     def __init__(self, dispatcher: Dispatcher, order: Order) -> None:
         self.order = order
-        self.seed = random.getrandbits(63) if order.seed is None else order.seed
+        self.seed = random.getrandbits(31) if order.seed is None else order.seed % 2**63
+        """A random one is small enough for every library: NumPy's own takes only 32 bits."""
         given = frozenset[Kind]().union(*(chunk.kinds or _TEXT for chunk in order.inputs))
         self.need = order.task, given or _TEXT, order.wants
         self.losses: dict[str, Losses] = {}

@@ -151,7 +151,7 @@ class Dispatcher:
             return None
         order = answer.order
         try:
-            briefs = make_briefs(plan, order, answer.seed % 2**63)
+            briefs = make_briefs(plan, order, answer.seed)
             inputs = [pack_chunk(chunk) for chunk in order.inputs] or [pack_chunk(Chunk())]
         except (ValueError, OverflowError, RecursionError) as error:
             raise ApiError(400, f"the request cannot be passed to a stage: {error}") from None

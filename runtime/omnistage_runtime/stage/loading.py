@@ -9,15 +9,14 @@ import math
 import os
 import time
 from collections.abc import Callable
-from dataclasses import asdict
 from types import ModuleType
-from typing import Any, get_args
+from typing import Any
 
 import msgspec
 
-from omnistage_api.graph import Task
 from omnistage_api.launch import CPUS_VARIABLE, StageLaunch
 from omnistage_runtime.engine import Engine, EngineConfig
+from omnistage_runtime.process import first_cause
 from omnistage_runtime.transport.messages import Offer
 
 logger = logging.getLogger(__name__)
@@ -51,10 +50,13 @@ async def load_engine(stage: StageLaunch, config: EngineConfig) -> Engine:
         engine = kind()
         engine.config = config
         # Found on the class, since the engine may keep attributes of these names.
-        await _call(kind.load, engine)
-        offer_of(engine)
-        await _call(kind.warm_up, engine)
-    except BaseException as error:
+        for method in (kind.load, kind.warm_up):
+            await _call(method, engine)
+            if engine.config is not config:
+                raise LoadError("self.config is the runtime's: give yours another name")
+            offer_of(engine)
+    except BaseException as raised:
+        error = first_cause(raised)
         cause = str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error}"
         if isinstance(error, ModuleNotFoundError):
             cause += _cure(stage.engine)
@@ -69,14 +71,11 @@ async def close_engine(engine: Engine) -> None:
 
 def offer_of(engine: Engine) -> Offer:
     """Checked here, since a master would skip a registration that it cannot read."""
-    declared = asdict(type(engine).__abilities__) | {"voices": engine.config.voices}
+    able = type(engine).__abilities__
     try:
-        return msgspec.convert([declared[name] for name in Offer.__struct_fields__], Offer)
+        return msgspec.convert([able.tasks, able.params, engine.config.voices, able.resumes], Offer)
     except msgspec.ValidationError as error:
-        raise LoadError(
-            f"its tasks must be among {', '.join(get_args(Task))}, "
-            f"and its params and voices lists of strings: {error}"
-        ) from None
+        raise LoadError(f"its params and config.voices must be lists of strings: {error}") from None
 
 
 def _import(module: str) -> ModuleType:
@@ -116,7 +115,12 @@ def _cure(engine: str) -> str:
 
 
 async def _call(method: Callable[[Engine], Any], engine: Engine) -> None:
-    if inspect.iscoroutinefunction(method):
-        await method(engine)
-    elif method not in (Engine.load, Engine.warm_up, Engine.close):
-        await asyncio.to_thread(method, engine)
+    def plain() -> Any:
+        try:
+            return method(engine)
+        except StopIteration as error:  # a future cannot carry it, and would never end
+            raise RuntimeError(f"{method.__name__}() raised StopIteration") from error
+
+    result = plain() if inspect.iscoroutinefunction(method) else await asyncio.to_thread(plain)
+    if inspect.iscoroutine(result):  # a plain decorator may hide an async method
+        await result

@@ -19,6 +19,8 @@ from typing import Any
 from omnistage_runtime.chunk import Chunk
 from omnistage_runtime.engine import Request
 from omnistage_runtime.process import request_id
+from omnistage_runtime.transport.messages import Payload
+from omnistage_runtime.transport.payloads import pack_chunk
 
 _END: Any = object()
 
@@ -27,8 +29,9 @@ async def generate_on_thread(
     generate: Callable[[Request, Iterator[Chunk]], Any],
     request: Request,
     inputs: AsyncIterator[Chunk],
-) -> AsyncGenerator[Chunk]:
-    """The generator keeps one thread throughout, since torch's modes belong to a thread.
+) -> AsyncGenerator[Payload]:
+    """The generator keeps one thread throughout, since torch's modes belong to a thread. So does
+    a CUDA stream: its chunks are packed there, where a copy waits for the kernels that fill it.
 
     A thread cannot be interrupted. Once the request is cancelled, the generator is closed at its
     next yield, input or report of progress, and until then it keeps its slot.
@@ -59,11 +62,11 @@ async def generate_on_thread(
     generator = _call(generate, request, _Inputs(read(), inputs))
     thread = ThreadPoolExecutor(1, "engine", request_id.set, (request.id,))
     try:
-        while (item := await loop.run_in_executor(thread, next, generator, _END)) is not _END:
+        while (item := await loop.run_in_executor(thread, _step, generator)) is not _END:
             if isinstance(item, AsyncGenerator):  # from a decorator, say
                 async with aclosing(item):
                     async for chunk in item:
-                        yield chunk
+                        yield pack_chunk(chunk)
             else:
                 yield item
     finally:
@@ -71,6 +74,11 @@ async def generate_on_thread(
         closing = loop.run_in_executor(thread, generator.close)
         thread.shutdown(wait=False)
         await closing
+
+
+def _step(generator: Generator[Any]) -> Any:
+    item = next(generator, _END)
+    return item if item is _END or isinstance(item, AsyncGenerator) else pack_chunk(item)
 
 
 def _call(generate: Callable[..., Any], request: Request, inputs: "_Inputs") -> Generator[Any]:

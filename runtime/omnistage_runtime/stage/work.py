@@ -8,16 +8,17 @@ import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from typing import cast
+from functools import partial
+from typing import NoReturn, cast
 
 from omnistage_runtime.chunk import Chunk
 from omnistage_runtime.engine import Engine, FatalError, Request, RequestError
-from omnistage_runtime.process import request_id
+from omnistage_runtime.process import first_cause, request_id
 from omnistage_runtime.stage.runs import Run
 from omnistage_runtime.stage.slots import Slots
 from omnistage_runtime.stage.threads import generate_on_thread
 from omnistage_runtime.transport.log import UnrepeatableError
-from omnistage_runtime.transport.messages import TICK_SECONDS, Span
+from omnistage_runtime.transport.messages import TICK_SECONDS, Payload, Span
 from omnistage_runtime.transport.payloads import pack_chunk, unpack_chunk, unpack_context
 
 logger = logging.getLogger(__name__)
@@ -95,7 +96,7 @@ class EngineWork:
         self._worker.vacate(self.run)
 
     def _report(self, fraction: float) -> None:
-        self.run.progress = float(fraction)
+        self.run.progress = min(1.0, max(0.0, float(fraction)))
         self.moved, self._worker.stuck_ticks = time.monotonic(), 0
 
     async def _wait(self, *, starved: int = 0, blocked: int = 0) -> None:
@@ -119,6 +120,9 @@ class EngineWork:
         elif end - start > _PAUSE_SECONDS and len(pauses) < _MAX_PAUSES:
             pauses.append((start, end))
 
+    def __iter__(self) -> NoReturn:
+        raise TypeError("an async generate() reads its inputs with `async for`")
+
     def __aiter__(self) -> "EngineWork":
         return self
 
@@ -132,25 +136,27 @@ class EngineWork:
         return unpack_chunk(taken[1], taken[0])
 
     async def _work(self) -> None:
-        run = self.run
-        request_id.set(run.place.brief.id)
+        request_id.set(self.run.place.brief.id)
         try:
             async with aclosing(self._generate()) as output:
                 await self._log(output)
-        except RequestError as error:
-            run.fail("request", _printable(error), _printable(error.param or "") or None)
-        except UnrepeatableError as error:
-            run.fail("unrepeatable", str(error))
         except BaseException as error:  # such as a panic in a library written in Rust
-            cause = f"{type(error).__name__}: {_printable(error)}"
-            if _is_fatal(error):
-                logger.exception("stage %s is broken", run.party.role.stage)
-                self._worker.give_up(f"is broken: {cause}")
-            elif not self.cancelled:
-                logger.exception("stage %s failed", run.party.role.stage)
-                run.fail("engine", cause)
+            self._fail(first_cause(error))
 
-    def _generate(self) -> AsyncGenerator[Chunk]:
+    def _fail(self, error: BaseException) -> None:
+        run, cause = self.run, f"{type(error).__name__}: {_printable(error)}"
+        if isinstance(error, RequestError):
+            run.fail("request", _printable(error), _printable(error.param or "") or None)
+        elif isinstance(error, UnrepeatableError):
+            run.fail("unrepeatable", str(error))
+        elif _is_fatal(error):
+            logger.exception("stage %s is broken", run.party.role.stage)
+            self._worker.give_up(f"is broken: {cause}")
+        elif not self.cancelled:
+            logger.exception("stage %s failed", run.party.role.stage)
+            run.fail("engine", cause)
+
+    def _generate(self) -> AsyncGenerator[Chunk | Payload]:
         brief, party, engine = self.run.place.brief, self.run.party, self._worker.engine
         messages, params = unpack_context(brief.context)
         stage = party.role.stage
@@ -164,14 +170,15 @@ class EngineWork:
             delivered=[unpack_chunk(e.payload, stage) for e in party.delivered if e.payload],
             progress=self._report,
         )
-        if inspect.isasyncgenfunction(engine.generate):
-            return cast(AsyncGenerator[Chunk], engine.generate(request, self))
-        return generate_on_thread(engine.generate, request, self)
+        generate = partial(type(engine).generate, engine)  # it may keep an attribute of that name
+        if inspect.isasyncgenfunction(generate):
+            return cast(AsyncGenerator[Chunk], generate(request, self))
+        return generate_on_thread(generate, request, self)
 
-    async def _log(self, output: AsyncGenerator[Chunk]) -> None:
+    async def _log(self, output: AsyncGenerator[Chunk | Payload]) -> None:
         run, worker, party, turn = self.run, self._worker, self.run.party, self._started
         async for chunk in output:
-            payload = pack_chunk(chunk)
+            payload = chunk if isinstance(chunk, Payload) else pack_chunk(chunk)
             while party.log.full and not self.cancelled:
                 await self._wait(blocked=1)
             if self.cancelled:  # the engine swallowed the cancellation

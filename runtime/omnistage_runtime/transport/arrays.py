@@ -65,7 +65,7 @@ def decode_array(description: memoryview, blobs: tuple[Blob, ...]) -> Any:
 
     dtype = getattr(torch, array.dtype)
     if not raw.size:
-        return torch.empty(array.shape, dtype=dtype)
+        return torch.empty(array.shape, dtype=dtype, device="cpu")
     return torch.from_numpy(raw).view(dtype).reshape(array.shape)
 
 
