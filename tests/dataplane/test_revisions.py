@@ -7,6 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from omnistage_api.control import REVISION_HEADER, Proof
+from omnistage_api.graph import Stage
 from tests.dataplane.fleet import Fleet, chain, until
 
 
@@ -64,6 +65,21 @@ def test_a_proof_passes_or_reports_the_stage_and_its_exception(served):
         assert failed.state == "failed"
         assert "stage b: KeyError: 'a bug'" in failed.message
     assert master.exchange().revisions["r2"].failed == 0
+
+
+def test_the_default_proof_runs_every_stage_whatever_its_task_and_fields(tmp_path):
+    graph = [
+        Stage("a", "a", takes=frozenset({"audio"})),
+        Stage("b", "a", gives=frozenset({"image", "video"})),
+    ]
+    with Fleet(tmp_path, graph, {"a": "Scribe", "b": "Film"}) as fleet:
+        master = fleet.serve()
+        revision = replace(fleet.table.revisions[0], proof=Proof(token="default"))
+        master.exchange(replace(fleet.table, version=2, revisions=(revision,)))
+        until(lambda: master.exchange().revisions["r1"].proof.state != "running")
+        proof = master.exchange().revisions["r1"].proof
+        assert fleet.events("None", "a", "began")
+    assert proof.message == "/v1/videos answered 500: stage b: KeyError: 'a bug'"
 
 
 def test_a_table_that_is_unsigned_or_older_is_not_adopted(served):

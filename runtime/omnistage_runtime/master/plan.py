@@ -80,11 +80,11 @@ def check_fields(plan: Plan, order: Order) -> None:
     """A field that would change the answer is never ignored."""
     for fields, stages in ((order.sampling, [plan.answerer]), (order.params, plan.route.stages)):
         for name in fields:
-            if not any(_honours(stage, name) for stage in stages):
+            if not any(honours(stage, name) for stage in stages):
                 raise _unsupported(name, stages)
 
 
-def _honours(stage: Stage, name: str) -> bool:
+def honours(stage: Stage, name: str) -> bool:
     return name not in DECLARED_ONLY if stage.params is None else name in stage.params
 
 

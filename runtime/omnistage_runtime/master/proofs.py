@@ -1,6 +1,8 @@
 """Proving a revision: the master sends requests through it, by its own front door."""
 
 import asyncio
+import io
+from typing import Any
 
 import aiohttp
 import msgspec
@@ -44,19 +46,26 @@ class Proofs:
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _attempt(self, revision: str, proof: Proof) -> str | None:
-        """What went wrong, if anything did."""
-        master = self._master
+        """What went wrong, if anything did. A sample that is refused leaves its stages to the
+        next: a video model refuses to draw an image."""
+        master, graph = self._master, self._master.dispatcher.graph(revision)
         own = [Sample(proof.path, proof.body)] if proof.path else None
         headers = {"Authorization": f"Bearer {master.own_token}", REVISION_HEADER: revision}
         url, forever = f"http://{master.addresses.http}", aiohttp.ClientTimeout()
+        proved: set[str] = set()
         async with aiohttp.ClientSession(headers=headers, timeout=forever) as session:
-            for path, body in own or sample_requests(master.dispatcher.graph(revision)):
+            for path, body, file, stages in own or sample_requests(graph):
+                if stages <= proved and not own:
+                    continue
+                content: Any = {"data": {"file": io.BytesIO(file)}} if file else {"json": body}
                 try:
-                    async with session.post(f"{url}/{path.lstrip('/')}", json=body) as response:
+                    async with session.post(f"{url}/{path.lstrip('/')}", **content) as response:
                         error = _error_in(await response.read())
                 except aiohttp.ClientError as broken:
                     return f"{path} broke off: {broken}"
-                if (error or not response.ok) and (own or response.status != 400):
+                if response.ok and not error:
+                    proved |= stages
+                elif own or response.status != 400:
                     return f"{path} answered {response.status}: {error}"[:1000]
         return None
 
@@ -66,5 +75,5 @@ def _error_in(body: bytes) -> str:
     last = body.rstrip().removesuffix(b"data: [DONE]").rstrip().rpartition(b"\n")[2]
     try:
         return str(msgspec.json.decode(last.removeprefix(b"data: "))["error"]["message"])
-    except (ValueError, KeyError, TypeError):
+    except (msgspec.DecodeError, ValueError, KeyError, TypeError):
         return ""
