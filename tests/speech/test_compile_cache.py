@@ -56,6 +56,21 @@ def test_the_first_warm_replica_seeds_the_rest_of_its_revision(tmp_path):
     assert Replica(tmp_path, "d", revision="r2").found is None
 
 
+def test_a_snapshot_holds_its_files_times_and_names_no_folder_of_its_publisher(tmp_path):
+    first = Replica(tmp_path, "a")
+    group = first.kernel.with_name("__grp__kernel.json")  # as Triton 3.6 writes it
+    group.write_text(json.dumps({"child_paths": {"kernel": str(first.kernel)}}))
+    os.utime(group, (1e9, 1e9))
+    first.kernel.with_name("lock").touch()
+    first.warm_up("code")
+
+    second = Replica(tmp_path, "b")
+    group = second.kernel.with_name(group.name)
+    assert json.loads(group.read_text())["child_paths"] == {"kernel": str(second.kernel)}
+    assert group.stat().st_mtime == 1e9
+    assert not second.kernel.with_name("lock").exists()
+
+
 @pytest.mark.parametrize("part", ["_hardware", "_library_versions"])
 def test_a_snapshot_is_only_for_its_own_hardware_and_libraries(tmp_path, monkeypatch, part):
     assert any(each.startswith("torch ") for each in compile_cache._library_versions())

@@ -18,7 +18,7 @@ from omnistage_runtime import EngineConfig
 from omnistage_runtime.stage import weights
 
 logging.basicConfig()
-weights.log.setLevel("INFO")
+weights.logger.setLevel("INFO")
 weights.REPORT_SECONDS = 0.05
 model, revision, mode = sys.argv[1:]
 if mode == "read-only":  # root may write anywhere, whatever a folder's mode

@@ -16,8 +16,9 @@ import uuid
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from zipfile import ZipFile
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 VARIABLES = (
     "ASCEND_CACHE_PATH",
@@ -35,6 +36,11 @@ VARIABLES = (
 LIBRARIES = ("diffusers", "torch", "torch-npu", "transformers", "triton", "vllm")
 COLD_VARIABLE = "OMNISTAGE_COLD_START"
 """Carries distrust through an exec, after which a temporary scratch folder is another one."""
+
+PATH_HOLDERS = ("__grp__*.json", "vllm_compile_cache.py")
+"""Triton and vLLM find their other files by the absolute paths in these."""
+_ORIGIN = "origin"
+"""In a snapshot: the folder that it was taken of."""
 
 KEEP_SNAPSHOTS = 8
 """The most recently used stay whatever their age: a quiet stage may still scale up."""
@@ -58,10 +64,10 @@ class CompileCache:
             os.environ.setdefault("TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS", "0")
             shutil.rmtree(self._private, ignore_errors=True)
             if self._trial.exists() or COLD_VARIABLE in os.environ:
-                log.warning("the last start from a compile snapshot failed: starting cold")
+                logger.warning("the last start from a compile snapshot failed: starting cold")
                 self._replace = True
             else:
-                self._unpack(self._snapshots / self._name)
+                self._seed_from(self._snapshots / self._name)
         for variable in VARIABLES:
             folder = self._private / variable.lower()
             folder.mkdir(parents=True, exist_ok=True)
@@ -78,7 +84,7 @@ class CompileCache:
                 _pack(self._private, snapshot)
             _prune(self._snapshots)
         except OSError as error:
-            log.warning("could not publish the compile snapshot %s: %s", snapshot, error)
+            logger.warning("could not publish the compile snapshot %s: %s", snapshot, error)
 
     def distrust(self) -> bool:
         """After a failed load: whether a snapshot may be the cause. If so, start again."""
@@ -91,27 +97,37 @@ class CompileCache:
         build = "\n".join([*_library_versions(), *_hardware()])
         return f"{self._revision}-{hashlib.sha256(build.encode()).hexdigest()[:12]}.snapshot"
 
-    def _unpack(self, snapshot: Path) -> None:
+    def _seed_from(self, snapshot: Path) -> None:
         if not snapshot.exists():
             return
         self._private.mkdir(parents=True, exist_ok=True)
         self._trial.touch()
         try:
-            shutil.unpack_archive(snapshot, self._private, "zip")
+            _unpack(snapshot, self._private)
         except Exception as error:  # zipfile has an error for each field that can be damaged
-            log.warning("the compile snapshot %s is broken: starting cold (%s)", snapshot, error)
+            logger.warning("the compile snapshot %s is broken: starting cold (%s)", snapshot, error)
             shutil.rmtree(self._private, ignore_errors=True)
             self._replace = True
             return
         with suppress(OSError):  # the volume may be read-only
             os.utime(snapshot)
         self._seeded = True
-        log.info("seeded the compile caches from %s", snapshot)
+        logger.info("seeded the compile caches from %s", snapshot)
+
+
+def _unpack(snapshot: Path, folder: Path) -> None:
+    with ZipFile(snapshot) as archive:
+        origin = archive.read(_ORIGIN)
+        for member in archive.infolist():
+            file = Path(archive.extract(member, folder))
+            if any(map(file.match, PATH_HOLDERS)):
+                file.write_bytes(file.read_bytes().replace(origin, bytes(folder)))
+            # ninja, which FlashInfer and torch's extensions build with, goes by these times.
+            written = time.mktime((*member.date_time, 0, 0, -1))
+            os.utime(file, (written, written))
 
 
 def _pack(folder: Path, snapshot: Path) -> None:
-    from zipfile import ZipFile
-
     files = _listing(folder)
     if not files:
         return
@@ -120,6 +136,7 @@ def _pack(folder: Path, snapshot: Path) -> None:
     try:
         with part.open("wb") as output:
             with ZipFile(output, "w", strict_timestamps=False) as archive:
+                archive.writestr(_ORIGIN, bytes(folder))
                 for file in files:
                     archive.write(file, file.relative_to(folder))
             output.flush()
@@ -128,14 +145,14 @@ def _pack(folder: Path, snapshot: Path) -> None:
         if not files.items() <= _listing(folder).items():
             raise OSError("its files changed while they were copied")
         part.replace(snapshot)
-        log.info("published the compile snapshot %s", snapshot)
+        logger.info("published the compile snapshot %s", snapshot)
     finally:
         part.unlink(missing_ok=True)
 
 
 def _listing(folder: Path) -> dict[Path, int]:
-    """Each file, and when it was last written."""
-    files = (path for path in folder.rglob("*") if path.is_file() and path.suffix != ".lock")
+    """Each file, and when it was last written. Not locks: torch would wait on one for ever."""
+    files = (f for f in folder.rglob("*") if f.is_file() and f.name.rpartition(".")[2] != "lock")
     return {file: file.stat().st_mtime_ns for file in files}
 
 

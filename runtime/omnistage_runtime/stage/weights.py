@@ -17,7 +17,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from omnistage_runtime.engine import EngineConfig
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 REPORT_SECONDS = 3
 
@@ -84,7 +84,7 @@ def _reporting(model: str, blobs: Path) -> Iterator[None]:
 
     def report(before: int) -> None:
         while not done.wait(REPORT_SECONDS):
-            log.info("downloading %s: %d MiB so far", model, max(_size(blobs) - before, 0) >> 20)
+            logger.info("downloading %s: %d MiB so far", model, max(_size(blobs) - before, 0) >> 20)
 
     threading.Thread(target=report, args=(_size(blobs),), daemon=True).start()
     try:
