@@ -19,7 +19,8 @@ COUNT_PLAYED_SECONDS = """
     };
 """
 DRAW_TIMELINE = """async (span) => {
-    (await import("./static/timeline.js")).showTimeline({ timeline: [span], firsts: new Map() });
+    const firsts = new Map([["First audio", 1], ["First text", 2]]);
+    (await import("./static/timeline.js")).showTimeline({ timeline: [span], firsts });
     return [...document.querySelectorAll(".track i")].map((bar) => {
         const tenths = (x) => Math.round((10 * x) / bar.parentNode.offsetWidth);
         return [bar.className, tenths(bar.offsetLeft), tenths(bar.offsetLeft + bar.offsetWidth)];
@@ -104,3 +105,4 @@ async def test_the_timeline_shows_when_a_stage_queued_worked_and_waited(page, om
     bars = await page.evaluate(DRAW_TIMELINE, span)
     assert bars == [["queued", 1, 2], ["waiting", 2, 10], ["working", 2, 3], ["working", 6, 10]]
     await expect(page.locator("#stages li")).to_contain_text("worked 5.00 s")
+    await expect(page.locator("dt")).to_have_text(["First text", "First audio"])

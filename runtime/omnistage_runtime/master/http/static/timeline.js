@@ -2,6 +2,8 @@
 
 import { $, duration, element } from "./dom.js";
 
+// Text and audio come from different stages, so either may arrive first. They keep their places.
+const MILESTONES = ["First text", "First audio", "Finished"];
 const rows = new Map();
 
 export function showStages(stages) {
@@ -45,7 +47,7 @@ export function showTimeline({ timeline = [], firsts, revision }) {
   }
   $("axis").hidden = !timeline.length;
   $("total").textContent = duration(total);
-  const milestone = ([what, seconds]) => element("div", {}, element("dt", {}, what), element("dd", {}, duration(seconds)));
-  $("milestones").replaceChildren(...[...firsts].map(milestone));
+  const milestone = (what) => element("div", {}, element("dt", {}, what), element("dd", {}, duration(firsts.get(what))));
+  $("milestones").replaceChildren(...MILESTONES.filter((what) => firsts.has(what)).map(milestone));
   $("footnote").textContent = revision ? `Answered by revision ${revision}` : "";
 }
