@@ -224,6 +224,7 @@ def test_a_file_means_the_same_however_it_was_saved(run, saved):
         ("stages:\n- stage_id: 0\n- stage_id: 0", "stage_id 0 is repeated"),
         ("stages:\n- stage_id: 0\n  devices: 0-3", "my.yaml:3: stages[0].devices"),
         ("stages:\n- stage_id: 0\n  num_replicas: 0", "my.yaml:3: stages[0].num_replicas"),
+        ("stages:\n- {stage_id: 0, engine_args: {env: x}}", "2: stages[0].engine_args.env"),
         ("stages:\n- {stage_id: 0, devices: '0,1,2', num_replicas: 2}", "List 1 or 2 in devices"),
         (BASE.replace("0: fast", "0: slow"), "the connector 'slow', which is not defined"),
         (BASE.replace("from_stage_0", "from_stage_7"), "'from_stage_7', which names no stage"),

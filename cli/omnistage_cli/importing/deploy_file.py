@@ -51,10 +51,6 @@ class _Parallel(BaseModel):
     cfg_parallel_size: Size = None
 
 
-class _Arguments(_Parallel):
-    parallel_config: _Parallel | None = None
-
-
 class _Placement(BaseModel):
     devices: Annotated[Any, AfterValidator(device_ids)] | None = None
     num_replicas: Annotated[int, Field(ge=1, le=1024)] | None = None
@@ -69,12 +65,18 @@ class _Connector(BaseModel):
 _Edges = dict[str, str | _Connector] | None
 
 
-class _Stage(_Placement, _Arguments):
-    stage_id: Annotated[int, Field(ge=0, lt=MAX_STAGES, strict=True)]
-    runtime: _Placement | None = None
-    engine_args: _Arguments | None = None
+class _Settings(_Placement, _Parallel):
+    """Those that the importer reads. They may also stand under `engine_args`."""
+
+    parallel_config: _Parallel | None = None
     input_connectors: _Edges = None
     output_connectors: _Edges = None
+
+
+class _Stage(_Settings):
+    stage_id: Annotated[int, Field(ge=0, lt=MAX_STAGES, strict=True)]
+    runtime: _Placement | None = None
+    engine_args: _Settings | None = None
 
 
 class _Platform(BaseModel):
