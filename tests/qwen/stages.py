@@ -16,7 +16,7 @@ DEVICES = int(torch.cuda.is_available())
 TOKENS, FRAMES = 8, 14
 
 
-def start(engine_class, folder, **options):
+def start(engine_class, folder, slots=8, **options):
     engine = engine_class()
     if engine_class is not Code2Wav:
         options = {"context_tokens": 512} | options
@@ -24,7 +24,7 @@ def start(engine_class, folder, **options):
         stage="test",
         model=str(folder),
         options={"dtype": "float32"} | options,
-        max_concurrency=8,
+        max_concurrency=slots,
         devices=DEVICES,
     )
     engine.load()

@@ -1,15 +1,21 @@
 """What a CUDA graph needs of a step, as far as a CPU can show it."""
 
+import asyncio
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from omnistage_runtime.engines.qwen_omni import experts, transformer
+from omnistage_runtime import Request
+from omnistage_runtime.engines.qwen_omni import experts, talker, transformer
 from omnistage_runtime.engines.qwen_omni.pages import Pages, shape_for, shapes, share_steps
-from tests.qwen.stages import DEVICES, PROMPTS, codes_of, tokens_of
+from omnistage_runtime.engines.qwen_omni.tuning import Tuning
+from tests.qwen.stages import DEVICES, FRAMES, PROMPTS, ask, codes_of, run, start, tokens_of
 
+PLAIN = Request(id="test")
 on_cpu = pytest.mark.skipif(DEVICES, reason="a GPU runs the parity tests with real graphs")
 
 
@@ -55,21 +61,31 @@ def test_the_gpus_ways_through_the_experts_trace_and_agree_with_the_cpus(qwen3, 
 
 
 @on_cpu
-def test_one_compiled_layer_serves_the_whole_stack(qwen3):
-    stack, graphs = qwen3.split.thinker.model.transformer, []
+async def test_warm_up_compiles_one_layer_for_each_stack_and_batch_size(qwen3, monkeypatch):
+    graphs = []
 
-    def backend(graph, _):
+    def backend(graph, *_, **__):
         graphs.append(graph)
         return graph
 
-    project, finish = (
-        torch.compile(part, fullgraph=True, dynamic=False, backend=backend)
-        for part in (transformer._project, transformer._finish)
-    )
-    hidden = torch.ones(2, 1, 32)
-    for layer in stack.layers:
-        hidden = finish(layer, hidden, project(layer, hidden)[:, :, :4].flatten(2), "gathered")
-    assert len(graphs) == 2
+    def as_on_cuda(options, device):
+        tuning = Tuning(options, device)
+        tuning.compiled = True
+        return tuning
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    monkeypatch.setattr(talker, "Tuning", as_on_cuda)
+    load = partial(start, talker.Talker, qwen3.folder, temperature=0, max_frames=FRAMES, slots=16)
+    engine = await asyncio.to_thread(load)  # as a replica does
+    monkeypatch.setattr(transformer, "choose_method", lambda *_, **__: "gathered")
+    await engine.warm_up()
+    compiled = len(graphs)
+    assert 8 < compiled <= 3 * 2 * 5  # parts, stacks and sizes; torch's own limit is 8
+
+    thoughts = await run(qwen3.split.thinker, *ask(PROMPTS["text"]))
+    for frames in await asyncio.gather(*(run(engine, PLAIN, thoughts) for _ in range(3))):
+        assert torch.equal(codes_of(frames), qwen3.said("text").codes)
+    assert len(graphs) == compiled
 
 
 @settings(deadline=None, derandomize=True)

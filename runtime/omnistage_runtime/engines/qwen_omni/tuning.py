@@ -27,10 +27,15 @@ class Tuning:
     def compile(self, function: Function) -> Function:
         if not self.compiled:
             return function
-        torch._dynamo.config.recompile_limit = 256  # once for each stack and batch size
         options: dict[str, Any] = {"coordinate_descent_tuning": True}
         compiled = torch.compile(function, fullgraph=True, dynamic=False, options=options)
-        return cast(Function, compiled)
+
+        def call(*arguments: object) -> object:
+            # It compiles for each stack and batch size. torch keeps this setting by thread.
+            torch._dynamo.config.recompile_limit = 256
+            return compiled(*arguments)
+
+        return cast(Function, call)
 
     def on_device(self, step: Step) -> Step:
         """`step`, taking and giving tensors on the host."""
