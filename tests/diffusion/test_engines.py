@@ -3,6 +3,7 @@
 import json
 import shutil
 import weakref
+from dataclasses import replace
 from fnmatch import fnmatch
 
 import diffusers
@@ -18,16 +19,12 @@ from omnistage_runtime.engines.diffusion.denoiser import Denoiser
 from omnistage_runtime.engines.diffusion.encoder import Encoder
 from tests.diffusion import checkpoints
 from tests.diffusion.plain import distance, plain, psnr
+from tests.speech.driving import loaded
 
 FAMILIES = list(checkpoints.BUILDERS)
 PHOTO = np.random.default_rng(0).integers(0, 256, (32, 32, 3), dtype=np.uint8)
-
-
-def loaded(engine_class, folder, **options):
-    engine = engine_class()
-    engine.config = EngineConfig(stage="stage", model=str(folder), options=options)
-    engine.load()
-    return engine
+ENDINGS = (".bin", ".onnx", ".fp16.safetensors", ".non_ema.safetensors")
+"""Of the other copies of the weights that hub repositories keep."""
 
 
 class Split:
@@ -88,9 +85,6 @@ def hub(checkpoint, tmp_path, monkeypatch):
     return tmp_path
 
 
-ENDINGS = (".bin", ".onnx", ".fp16.safetensors", ".non_ema.safetensors")
-
-
 @pytest.mark.parametrize(
     ("family", "engine_class", "components"),
     [
@@ -140,7 +134,7 @@ def test_defaults_that_do_not_suit_the_model_fail_the_start(checkpoint):
         encoder.warm_up()
 
 
-@pytest.mark.parametrize("family", ["sdxl", "flux", "qwen"])
+@pytest.mark.parametrize("family", ["sd", "sdxl", "flux", "qwen"])
 def test_bfloat16_equals_the_plain_pipeline(checkpoint, family):
     narrow = {"dtype": "bfloat16"}
     split = Split(checkpoint(family), encoder=narrow, decoder=narrow, **narrow)
@@ -197,25 +191,29 @@ def test_the_step_cache_is_refused_where_it_cannot_work(checkpoint):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_denoiser_that_compiles_warms_up_alone(checkpoint, family, monkeypatch):
-    compiled = []
+    limits = set()
 
     def compile_(function, **_):
-        return lambda *args, **kwargs: compiled.append(1) or function(*args, **kwargs)
+        def run(*args, **kwargs):
+            limits.add(torch._dynamo.config.recompile_limit)
+            return function(*args, **kwargs)
+
+        return run
 
     monkeypatch.setattr(torch, "compile", compile_)
-    denoiser = loaded(Denoiser, checkpoint(family), compile=True)
+    folder = checkpoint(family)
+    denoiser = loaded(Denoiser, folder, compile=True, loras=checkpoints.adapters(folder))
     facts = denoiser.checkpoint.facts(denoiser.pipelines["draw"])
-    small = type(facts)(**vars(facts) | {"size": (32, 32)})
-    monkeypatch.setattr(denoiser.checkpoint, "facts", lambda _: small)
+    monkeypatch.setattr(denoiser.checkpoint, "facts", lambda _: replace(facts, size=(32, 32)))
     denoiser.warm_up()
-    assert compiled
+    assert limits == {24}  # 8 for the bare model, and for each adapter
 
 
 @pytest.mark.parametrize("family", ["sdxl", "wan"])
-def test_tiling_decodes_in_pieces_as_diffusers_does(checkpoint, family):
+def test_tiling_decodes_in_pieces(checkpoint, family):
     split = Split(checkpoint(family), decoder={"tiling": True})
     calls = count_calls(split.decoder.vae.decoder)
-    tiled = split.draw(size="272x32", num_frames=1)
+    tiled = split.draw(size="272x32", **{"num_frames": 1} if split.video else {})
     assert len(calls) > 1
     assert tiled.shape == (1, 32, 272, 3)
 
@@ -257,6 +255,22 @@ def test_running_out_of_memory_fails_that_request_and_frees_its_tensors(checkpoi
     assert failure.value.__cause__
     assert held[0]() is None
     assert distance(split.draw(), before) == 0
+
+
+@pytest.mark.parametrize(
+    ("family", "half", "image"), [("qwen", "encoder", PHOTO), ("wan", "decoder", None)]
+)
+def test_a_video_vae_keeps_no_frames_of_a_failed_request(checkpoint, family, half, image):
+    split = Split(checkpoint(family))
+    vae = getattr(split, half).pipeline.vae
+
+    def exhaust(*_):
+        raise torch.OutOfMemoryError
+
+    getattr(vae, half).norm_out.register_forward_hook(exhaust)
+    with pytest.raises(RequestError, match="out of memory"):
+        split.draw(image=image)
+    assert all(frames is None for frames in [*vae._feat_map, *vae._enc_feat_map])
 
 
 def test_an_overflow_is_an_error_and_not_a_black_image(checkpoint):

@@ -45,6 +45,10 @@ def plan(model, params, upload=None, task=None, **options):
         (WAN, {"num_frames": 80}, "num_frames", "multiple of 4"),
         (WAN, {"num_frames": 365}, "num_frames", "limit is 361"),
         (WAN, {"seconds": 60}, "seconds", "22.5 seconds at 16 frames"),
+        (SDXL, {"seconds": 4}, "seconds", "only to a video"),
+        (SDXL, {"num_frames": "many"}, "num_frames", "only to a video"),
+        (SDXL, {"strength": 0.5}, "strength", "only to an edit"),
+        (WAN, {"strength": 0.5}, "strength", "only to an edit"),
         (SDXL, {"true_cfg_scale": 4}, "true_cfg_scale", "guided by guidance_scale"),
         (SDXL, {"negative_prompt": "x", "guidance_scale": 1}, "negative_prompt", "above 1"),
         (LCM, {"negative_prompt": "x"}, "negative_prompt", "distilled"),
@@ -94,12 +98,20 @@ def test_guidance_takes_the_form_that_the_model_heeds(model, params, scales, neg
 
 def test_a_request_overrides_the_manifest_which_overrides_the_pipeline():
     defaults = {"size": "512x256", "num_inference_steps": 4, "negative_prompt": "blur"}
-    usual = plan(SDXL, {}, defaults=defaults)
+    usual = plan(SDXL, {}, defaults=defaults | {"strength": 0.5})
     assert (usual.width, usual.height, usual.negative_prompt) == (512, 256, "blur")
     assert usual.arguments == {"num_inference_steps": 4, "guidance_scale": 5}
     own = plan(SDXL, {"size": "64x32", "guidance_scale": 1}, defaults=defaults)
     assert (own.width, own.height, own.negative_prompt) == (64, 32, None)
     assert not plan(QWEN, {"guidance_scale": 1}, defaults={"true_cfg_scale": 4}).guided
+
+
+@pytest.mark.parametrize(
+    ("model", "name"), [(SDXL, "true_cfg_scale"), (SDXL, "fps"), (WAN, "strength")]
+)
+def test_a_default_that_no_request_could_use_is_refused(model, name):
+    with pytest.raises(RequestError, match=name):
+        plan(model, {}, defaults={name: 1})
 
 
 @pytest.mark.parametrize(

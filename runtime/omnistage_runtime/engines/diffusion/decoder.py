@@ -14,7 +14,7 @@ from omnistage_runtime.chunk import Chunk, Video
 from omnistage_runtime.engine import Request
 from omnistage_runtime.engines.diffusion.part import Part
 from omnistage_runtime.engines.diffusion.plan import Plan
-from omnistage_runtime.engines.diffusion.vae import keep_half
+from omnistage_runtime.engines.diffusion.vae import forgetting_frames, keep_half
 
 CHUNK_BYTES = 8 * 2**20
 """A video leaves in pieces of about this size, so that a master never holds all of its pixels."""
@@ -54,7 +54,7 @@ class Decoder(Part, tasks=DECODER.tasks, params=DECODER.params):
         def after_piece(*_: Any) -> None:
             request.progress(done)  # A long video stops at its next frame or tile.
 
-        with self.vae.decoder.register_forward_hook(after_piece):
+        with forgetting_frames(self.vae), self.vae.decoder.register_forward_hook(after_piece):
             [pixels] = self.vae.decode(latents.to(self.device, self.vae.dtype)).sample
         if not pixels.isfinite().all():
             raise FloatingPointError("the model's output is not finite: try a wider dtype")

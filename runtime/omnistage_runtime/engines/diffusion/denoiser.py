@@ -18,6 +18,9 @@ from omnistage_runtime.engines.diffusion.part import Part
 from omnistage_runtime.engines.diffusion.plan import Plan, settle
 from omnistage_runtime.engines.diffusion.vae import AbsentVae, Denoised
 
+VARIANTS = 8
+"""How often a block may be compiled for each adapter. Beyond that, torch runs it uncompiled."""
+
 
 class Denoiser(Part, tasks=DENOISER.tasks, params=DENOISER.params):
     def load(self) -> None:
@@ -97,6 +100,9 @@ class Denoiser(Part, tasks=DENOISER.tasks, params=DENOISER.params):
         self.vae.posterior = tensors.pop("posterior", None)
         with ExitStack() as stack:
             stack.callback(pipeline.maybe_free_model_hooks)  # Empties the step cache.
+            if self.options.compile:  # Here, since torch keeps this setting by thread.
+                limit = VARIANTS * (1 + len(self.adapters.listed))
+                stack.enter_context(torch._dynamo.config.patch(recompile_limit=limit))
             if self._must_name_pass(plan):
                 stack.enter_context(self.models[0].cache_context("cond"))
             try:

@@ -16,7 +16,7 @@ from omnistage_runtime.engine import Request
 from omnistage_runtime.engines.diffusion.adapters import Adapters
 from omnistage_runtime.engines.diffusion.part import Part
 from omnistage_runtime.engines.diffusion.plan import Plan, settle
-from omnistage_runtime.engines.diffusion.vae import AbsentVae, keep_half
+from omnistage_runtime.engines.diffusion.vae import AbsentVae, forgetting_frames, keep_half
 
 
 class Encoder(Part, tasks=ENCODER.tasks, params=ENCODER.params):
@@ -106,7 +106,8 @@ class Encoder(Part, tasks=ENCODER.tasks, params=ENCODER.params):
         ).to(self.device, vae.dtype)
         if "temperal_downsample" in vae.config:  # A video VAE, to which an image is one frame.
             pixels = pixels.unsqueeze(2)
-        tensors = {"posterior": vae.encode(pixels).latent_dist.parameters.cpu()}
+        with forgetting_frames(vae):
+            tensors = {"posterior": vae.encode(pixels).latent_dist.parameters.cpu()}
         if plan.mode == "inpaint":
             repaint = Image.fromarray(255 - upload[..., 3])
             size = plan.width, plan.height

@@ -59,6 +59,8 @@ def settle(
     """`upload` is the shape of the image to edit. A fourth channel is its mask."""
     mode = _mode(task, upload, facts.family)
     preset = options.defaults.model_dump(exclude_none=True)
+    _refuse_unused(params, facts.family, edits=mode != "draw")
+    _refuse_unused(preset, facts.family, edits="edit" in facts.family.pipelines)
     values = {**facts.defaults[mode], **preset, **params}
     width, height = _size(params.get("size"), upload, facts, options)
     scales, guided, negative_prompt = _guidance(params, preset, values, facts)
@@ -90,6 +92,16 @@ def _mode(task: Task, upload: tuple[int, ...] | None, family: Family) -> Mode:
     if mode not in family.pipelines:
         raise RequestError("this model works from text alone, and takes no image")
     return mode
+
+
+def _refuse_unused(fields: Mapping[str, Any], family: Family, *, edits: bool) -> None:
+    for name in fields:
+        if name in ("seconds", "fps", "num_frames") and not family.video:
+            raise RequestError(f"{name} applies only to a video", param=name)
+        if name == "strength" and not edits:
+            raise RequestError("strength applies only to an edit", param=name)
+        if name == "true_cfg_scale" and family.guidance == "batched":
+            raise RequestError(f"this model is guided by guidance_scale, not {name}", param=name)
 
 
 def _size(
@@ -156,8 +168,6 @@ def _guidance(
     negative = values.get("negative_prompt")
     scales = {"guidance_scale": values["guidance_scale"]}
     if facts.family.guidance == "batched":
-        if "true_cfg_scale" in params:
-            raise RequestError("this model is guided by guidance_scale", param="true_cfg_scale")
         guided = values["guidance_scale"] > 1 and not facts.distilled
         cure = "a model that is not distilled" if facts.distilled else "a guidance_scale above 1"
     else:

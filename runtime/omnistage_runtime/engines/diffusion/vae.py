@@ -1,5 +1,7 @@
 """The VAE is in other stages than the pipeline that calls it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Literal, NoReturn
 
 import torch
@@ -43,3 +45,13 @@ class AbsentVae(torch.nn.Module):
 
 def keep_half(vae: Any, half: Literal["encoder", "decoder"]) -> None:
     setattr(vae, "decoder" if half == "encoder" else "encoder", torch.nn.Identity())
+
+
+@contextmanager
+def forgetting_frames(vae: Any) -> Iterator[None]:
+    """A video VAE that is stopped midway would keep each layer's last frames on the device."""
+    try:
+        yield
+    finally:
+        if hasattr(vae, "clear_cache"):
+            vae.clear_cache()
