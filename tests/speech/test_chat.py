@@ -96,6 +96,10 @@ def test_on_a_cpu_every_projection_is_laid_out_for_onednn(engine):
     assert torch.nn.Linear not in kinds
 
 
+def test_no_kernel_is_taken_from_the_hub(engine):
+    assert not engine.decoder._model.use_kernels
+
+
 async def test_a_seed_gives_one_answer_alone_in_a_batch_and_resumed(engine, monkeypatch):
     monkeypatch.setattr("omnistage_runtime.engines.decoder.CACHE_GROWTH", 16)
     settings = {"temperature": 1, "top_p": 0.9, "presence_penalty": 1, "max_tokens": 60}
@@ -175,6 +179,11 @@ def test_the_system_prompt_yields_to_the_clients():
     theirs, ours, said = turn("system", "Rhyme."), turn("system", "Be brief."), turn("user", "Hi")
     assert conversation([theirs, turn("user", "")], "Hi", "Be brief.", 100) == [theirs, said]
     assert conversation([turn("user", "")], "Hi", "Be brief.", 100) == [ours, said]
+
+
+def test_the_last_turn_keeps_its_speakers_name():
+    named = {"role": "user", "name": "anna"}
+    assert conversation([named | {"content": ""}], "Hi", None, 100) == [named | {"content": "Hi"}]
 
 
 def test_a_long_prompt_holds_up_neither_answers_nor_short_prompts():

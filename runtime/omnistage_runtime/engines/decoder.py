@@ -52,6 +52,8 @@ class PackedDecoder:
     def __init__(self, model: Any, prompt_budget: int) -> None:
         AttentionInterface.register(ATTENTION, _attend_apart)
         model.set_attn_implementation(ATTENTION)
+        # With cuDNN's attention even two identical runs differ, and a seed must fix an answer.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         self._model = model
         self._prompt_budget = prompt_budget
 
@@ -135,19 +137,20 @@ def _attend_apart(
     """A transformers attention function. Its tensors are shaped (1, heads, tokens, size)."""
     counts = [span.end - span.start for span in spans]
     parts = (tensor.split_with_sizes(counts, dim=2) for tensor in (query, key, value))
-    outputs = []
+    heads, shared_heads, outputs = query.shape[1], key.shape[1], []
     for span, queries, keys, values in zip(spans, *parts, strict=True):
         first = max(span.start + 1 - sliding_window, 0) if sliding_window else 0
-        outputs.append(
-            scaled_dot_product_attention(
-                queries,
-                _remember(span, (layer, "keys"), keys)[:, :, first : span.end],
-                _remember(span, (layer, "values"), values)[:, :, first : span.end],
-                attn_mask=_visible(span, first, sliding_window, query.device),
-                scale=scaling,
-                enable_gqa=True,
-            )
+        visible = _visible(span, first, sliding_window, query.device)
+        # Heads that share their keys attend as one longer head. With a mask and `enable_gqa`,
+        # CUDA would fall back to the kernel that holds every score in memory.
+        output = scaled_dot_product_attention(
+            queries.reshape(1, shared_heads, -1, query.shape[3]),
+            _remember(span, (layer, "keys"), keys)[:, :, first : span.end],
+            _remember(span, (layer, "values"), values)[:, :, first : span.end],
+            attn_mask=None if visible is None else visible.repeat(heads // shared_heads, 1),
+            scale=scaling,
         )
+        outputs.append(output.reshape(1, heads, -1, value.shape[3]))
     return torch.cat(outputs, dim=2).transpose(1, 2).contiguous(), None
 
 

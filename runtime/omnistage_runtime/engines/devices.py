@@ -1,6 +1,7 @@
 """Where a torch engine computes, and in which number type."""
 
 import logging
+import os
 
 import torch
 
@@ -14,12 +15,14 @@ class DeviceError(Exception):
 
 
 def choose_devices(config: EngineConfig) -> list[torch.device]:
-    """The stage's devices, for an engine that shards. Also sizes torch's thread pool.
+    """The stage's devices, for an engine that shards. Also prepares the libraries for them.
 
     A replica that was given none computes on the CPU, even where it can see an accelerator: on a
     cluster that one belongs to another pod.
     """
     torch.set_num_threads(config.threads)
+    # For an accelerator, transformers would fetch code from the hub at each load, unpinned.
+    os.environ.setdefault("USE_HUB_KERNELS", "0")
     if not config.devices:
         return [torch.device("cpu")]
     accelerator = torch.accelerator.current_accelerator(check_available=True)

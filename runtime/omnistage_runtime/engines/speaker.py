@@ -31,8 +31,7 @@ class Speaker(Engine, resumes=True):
         raise NotImplementedError
 
     def warm_up(self) -> None:
-        for voice in self.config.voices[:1]:
-            self.say("Hello.", Delivery(voice=voice), seed=0)
+        self.say("Hello.", Delivery(voice=self.config.voices[0]), seed=0)
 
     def generate(self, request: Request, inputs: Iterator[Chunk]) -> Iterator[Chunk]:
         voices = self.config.voices
