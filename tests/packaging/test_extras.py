@@ -1,15 +1,11 @@
 """Each extra alone, and what is said without it."""
 
-import tomllib
-
 import pytest
 import yaml
 
 from omnistage_api.catalog import ENGINES
-from tests.packaging.venvs import Venv
-from tests.serving import ROOT, omnimodel
-
-EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+from tests.packaging.venvs import PROJECT, Venv
+from tests.serving import omnimodel
 
 
 def engine_modules(extra):
@@ -32,7 +28,7 @@ def venv(tmp_path_factory):
 
 
 def test_no_extra_is_left_out_here():
-    assert EXTRAS.keys() == {*MODULES, "vllm", "dev"}
+    assert PROJECT["optional-dependencies"].keys() == {*MODULES, "vllm", "dev"}
 
 
 @pytest.mark.parametrize("extra", MODULES)

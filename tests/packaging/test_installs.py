@@ -9,19 +9,24 @@ import pytest
 import urllib3
 
 from tests.cli.watching import end
-from tests.packaging.venvs import Venv, environment
+from tests.packaging.venvs import PROJECT, Venv, environment
 from tests.serving import ROOT, Server
 
 
-@pytest.fixture(params=["wheel", "git URL"])
+@pytest.fixture(params=["wheel", "git URL", "oldest dependencies"])
 def venv(request, wheel, repository, tmp_path):
     venv = Venv.create(tmp_path)
-    venv.install(wheel if request.param == "wheel" else f"git+{repository.as_uri()}")
+    if request.param == "oldest dependencies":  # as a vendor's image may have
+        oldest = ("--resolution=lowest-direct", "--only-binary=:all:")
+        venv.uv("install", *oldest, wheel, *PROJECT["dependencies"])
+    else:
+        venv.install(wheel if request.param == "wheel" else f"git+{repository.as_uri()}")
     return venv
 
 
 def test_it_serves_a_model_outside_the_checkout(venv):
     shutil.copytree(ROOT / "examples/custom-engine", venv.folder / "model")
+    assert "Warning" not in venv("omnistage", "bench", "--help")
     assert "kind: OmniStage" in venv("kubectl-omnistage", "render", "model/shout.yaml")
 
     command = [venv.folder / "bin/omnistage", "run", "model/shout.yaml", "--port=0"]

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tomllib
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -12,6 +13,7 @@ from uv import find_uv_bin
 from tests.serving import ROOT
 
 CONSTRAINTS = ROOT / "constraints.txt"
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 
 def environment():
@@ -51,12 +53,12 @@ class Venv:
         options = ("--no-compile", "--constraint", CONSTRAINTS)
         run(*self.pip, "install", *options, requirement, cwd=self.folder)
 
-    def install_only(self, requirement, *options):
+    def install_only(self, requirement):
         """Removes all else. uv links files from its cache, so torch is unpacked only once."""
         same_build = self.folder / "torch.txt"  # No CUDA build, unless the tests run on one.
         same_build.write_text(f"torch=={metadata.version('torch')}")
         pins = (f"--constraints={CONSTRAINTS}", f"--constraints={same_build}")
-        return self.uv("install", "--exact", *pins, *options, requirement)
+        return self.uv("install", "--exact", *pins, requirement)
 
     def uv(self, *arguments):
         return run(find_uv_bin(), "pip", *arguments, "--python=bin/python", cwd=self.folder)
