@@ -3,7 +3,7 @@
 The operator POSTs a `Table` as JSON to `/exchange` on the master's admin port, with
 `sign(key, body)` in the header `omnistage-signature`. The master adopts the table if its version
 is higher than its own, and answers with a `Report`. Either side may be the newer release, so
-fields are only ever added, each with a default.
+fields are only ever added, each with a default, and a `Literal` never gains a value.
 """
 
 import hmac

@@ -29,8 +29,9 @@ class Stage(Struct, frozen=True):
     after: tuple[str, ...] = ()
     takes: frozenset[Kind] = frozenset({"text"})
     gives: frozenset[Kind] = frozenset({"text"})
-    tasks: frozenset[Task] | None = None
-    """None for a user's engine, which only its replicas can speak for."""
+    tasks: frozenset[str] | None = None
+    """Each a `Task`, perhaps of a later release than the master that reads it. None for a user's
+    engine, which only its replicas can speak for."""
     params: frozenset[str] | None = None
     """The request fields that the engine honours. None: it is given all, and answers for them."""
 

@@ -1,6 +1,7 @@
+import msgspec
 import pytest
 
-from omnistage_api.control import Limits
+from omnistage_api.control import Limits, Revision
 from omnistage_api.resources import AcceleratorPoolSpec
 from omnistage_api.units import graph, limits, revision, units
 from tests.api.manifests import CHAT, A, B, spec_of, stage
@@ -137,6 +138,12 @@ def test_an_override_replaces_options_and_devices_in_its_pool_only():
 def test_an_engine_that_can_use_no_accelerator_is_given_none():
     unit = units(spec_of(stage("speak", "piper", model="org/voices", pools=["l4"])))[0]
     assert unit.variant("l4", GPUS).devices == 0
+
+
+def test_a_master_can_read_a_revision_with_a_task_of_a_later_release():
+    written = msgspec.to_builtins(revision(spec_of(CHAT)))
+    written["stages"][0]["tasks"] = ["chat", "novel"]
+    assert "chat" in msgspec.convert(written, Revision).stages[0].tasks
 
 
 def test_limits_come_from_the_spec():
