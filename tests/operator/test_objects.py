@@ -107,6 +107,12 @@ def test_a_pod_template_is_merged_but_cannot_change_the_operators_labels():
     ]
 
 
+def test_a_container_whose_name_is_no_string_is_left_for_the_api_server_to_refuse():
+    containers = [{"name": {"unrendered": None}}]
+    pod = template(render(podTemplate={"spec": {"containers": containers}}))
+    assert pod["spec"]["containers"] == containers
+
+
 def test_the_kubelet_expands_nothing_in_a_users_text():
     launch = env(template(render(stage("a", "$(HOME) costs $$5"))))["OMNISTAGE_LAUNCH"]
     assert "$$(HOME) costs $$$$5" in launch

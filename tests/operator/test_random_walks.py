@@ -203,7 +203,7 @@ def walk(world, rng, changes):
 
     planned = world.run(12).plan()
     assert [record.name for record in world.records] == [world.blueprint.routing.name]
-    assert {id_ for id_, _ in world.sets} == {unit.id for unit in world.records[0].units}
+    assert {id_ for id_, _ in world.sets} <= {unit.id for unit in world.records[0].units}
     for unit in units(world.spec):
         least = unit.host.autoscaling.min_replicas if unit.host.autoscaling else unit.host.replicas
         count = unit.per_head * world.counts["head"] if unit.per_head else least

@@ -44,7 +44,8 @@ def merge(base: Any, patch: Any, field: str = "") -> Any:
     if field == "tolerations":
         return base + [each for each in patch if each not in base]
     key = _MERGE_KEYS.get(field, "")
-    if not all(isinstance(item, dict) and key in item for item in base + patch) or not key:
+    named = (isinstance(i, dict) and isinstance(i.get(key), str | int) for i in base + patch)
+    if not (key and all(named)):
         return patch
     items = {item[key]: item for item in base}
     for item in patch:
@@ -171,6 +172,6 @@ def _for_role(template: Object, role: Role) -> Object:
     containers = (template.get("spec") or {}).get("containers")
     if not isinstance(containers, list):
         return template
-    others = set(get_args(Role)) - {role}
+    others = [each for each in get_args(Role) if each != role]
     kept = [c for c in containers if not (isinstance(c, dict) and c.get("name") in others)]
     return template | {"spec": template["spec"] | {"containers": kept}}
