@@ -94,7 +94,7 @@ def routing(config_maps: Sequence[Object]) -> tuple[Table | None, OmniModelSpec 
         data = config_maps[0]["data"]
         spec = OmniModelSpec.model_validate(msgspec.json.decode(data[ACCEPTED_SPEC]))
         return msgspec.json.decode(data[TABLE], type=Table), spec
-    except (LookupError, ValueError):
+    except (LookupError, ValueError, msgspec.DecodeError):
         return None, None
 
 
