@@ -36,7 +36,7 @@ from omnistage_runtime.engines.qwen_omni.pages import (
 from omnistage_runtime.engines.qwen_omni.transformer import Transformer
 from omnistage_runtime.engines.qwen_omni.tuning import Tuning
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 PIECE = 1024
 """Positions filled between two steps, so that a long prompt does not stall the other rows."""
@@ -119,7 +119,7 @@ class Loop:
         count = self._cache.shape[1] - 1
         self.context = min(longest, count * PAGE)
         """The most positions that one row can have."""
-        log.info("the cache holds %d positions, %d for one request", count * PAGE, self.context)
+        logger.info("the cache holds %d positions, %d for one request", count * PAGE, self.context)
         self._pages: Pages[Row] = Pages(count)
         self._fills: dict[Row, Filling] = {}
         self._step = tuning.on_device(self.step)
