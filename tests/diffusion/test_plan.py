@@ -22,7 +22,7 @@ def facts(pipeline, distilled=False, **defaults):
 
 
 SDXL = facts("StableDiffusionXLPipeline", guidance_scale=5.0)
-LCM = replace(SDXL, distilled=True)
+LCM = replace(SDXL, distilled=True, max_steps=50)
 DEV = facts("FluxPipeline", distilled=True, guidance_scale=3.5, true_cfg_scale=1.0)
 SCHNELL = replace(DEV, distilled=False)
 QWEN = replace(facts("QwenImagePipeline", guidance_scale=None, true_cfg_scale=4.0), min_steps=2)
@@ -42,6 +42,7 @@ def plan(model, params, upload=None, task=None, **options):
         (SDXL, {"size": "16x16000"}, "size", "8192 to a side"),
         (SDXL, {"num_inference_steps": 201}, "num_inference_steps", "from 1 to 200"),
         (QWEN, {"num_inference_steps": 1}, "num_inference_steps", "from 2 to 200"),
+        (LCM, {"num_inference_steps": 51}, "num_inference_steps", "from 1 to 50"),
         (WAN, {"num_frames": 80}, "num_frames", "multiple of 4"),
         (WAN, {"num_frames": 365}, "num_frames", "limit is 361"),
         (WAN, {"seconds": 60}, "seconds", "22.5 seconds at 16 frames"),

@@ -85,7 +85,7 @@ class Checkpoint:
 
     def facts(self, pipeline: Any) -> Facts:
         """`pipeline` must have a VAE or its stand-in: without one it assumes a scale of 8."""
-        denoiser = self.config_of(self.denoisers[0])
+        denoiser, scheduler = self.config_of(self.denoisers[0]), self.config_of("scheduler")
         defaults = {mode: _defaults(cls.__call__) for mode, cls in self._classes.items()}
         if self.family.video:
             scale = pipeline.vae_scale_factor_spatial
@@ -103,7 +103,8 @@ class Checkpoint:
             multiple=multiple,
             frame_step=getattr(pipeline, "vae_scale_factor_temporal", 1),
             # Stretching a schedule of one step to end at a set point divides zero by zero.
-            min_steps=2 if self.config_of("scheduler").get("shift_terminal") else 1,
+            min_steps=2 if scheduler.get("shift_terminal") else 1,
+            max_steps=scheduler.get("original_inference_steps"),
             distilled=bool(denoiser.get("guidance_embeds") or denoiser.get("time_cond_proj_dim")),
         )
 

@@ -45,6 +45,8 @@ class Facts:
     frame_step: int = 1
     """A video has one frame, and then groups of this many."""
     min_steps: int = 1
+    max_steps: int | None = None
+    """The length of a schedule that it was distilled from, which it cannot exceed."""
     distilled: bool = False
     """Whether the denoiser takes `guidance_scale` as an input, in place of a second pass."""
 
@@ -141,10 +143,11 @@ def _steps(
     mode: Mode, values: Mapping[str, Any], facts: Facts, options: EncoderOptions
 ) -> dict[str, Any]:
     steps = values["num_inference_steps"]
-    if not facts.min_steps <= steps <= options.max_steps:
+    most = min(options.max_steps, facts.max_steps or options.max_steps)
+    if not facts.min_steps <= steps <= most:
+        whose = "max_steps" if most == options.max_steps else "the model's limit"
         raise RequestError(
-            f"num_inference_steps must be from {facts.min_steps} to {options.max_steps} "
-            f"(max_steps), not {steps}",
+            f"num_inference_steps must be from {facts.min_steps} to {most} ({whose}), not {steps}",
             param="num_inference_steps",
         )
     if mode == "draw":
