@@ -19,7 +19,7 @@ class AnswerOptions(Options):
     """For requests that set none. Left out: what the checkpoint recommends, or else 0."""
     top_p: float | None = Field(None, ge=0, le=1)
     """For requests that set none. Left out: what the checkpoint recommends, or else 1."""
-    repetition_penalty: float | None = Field(None, gt=0)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     """For requests that set none. Left out: what the checkpoint recommends, or else 1.1."""
     context_tokens: int | None = Field(None, ge=2)
     """The limit on a prompt and its answer together. Left out: the model's own."""

@@ -36,7 +36,7 @@ class Lora(Options):
 
 
 class VllmOptions(AnswerOptions):
-    repetition_penalty: float | None = Field(None, gt=0)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     """For requests that set none. Left out: what the checkpoint recommends. If it recommends no
     sampling at all, 1.1."""
     loras: dict[Name, Lora] = Field(default_factory=dict)
