@@ -24,8 +24,8 @@ TICK_SECONDS = 0.5
 """How often each side reports its state, and repeats what has had no answer."""
 
 
-class Record(Struct, array_like=True, frozen=True):
-    pass
+class Record(Struct, array_like=True, frozen=True, gc=False):
+    """Never part of a cycle, so the collector is spared the reports and logs of every stream."""
 
 
 class Blob:
