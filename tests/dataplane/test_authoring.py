@@ -2,6 +2,7 @@
 
 import threading
 from typing import Generic, TypeVar
+from unittest import mock
 
 import numpy as np
 import openai
@@ -11,6 +12,7 @@ from omnistage_api.launch import StageLaunch
 from omnistage_runtime import Audio, Chunk, Engine, EngineConfig, Request
 from omnistage_runtime.stage import loading
 from omnistage_runtime.stage.threads import generate_on_thread
+from omnistage_runtime.stage.work import EngineWork
 from tests.dataplane.fleet import Fleet, chain
 
 T = TypeVar("T")
@@ -89,6 +91,13 @@ async def test_a_plain_generators_chunk_is_copied_on_its_own_thread():
 
     assert len([each async for each in generate_on_thread(generate, Request(id="r"), None)]) == 1
     assert threads[0] is threads[1]
+
+
+@pytest.mark.parametrize(("said", "shown"), [(0.5, 0.5), (50, 1), (float("nan"), 0)])
+def test_progress_is_kept_from_0_to_1(said, shown):
+    work = mock.Mock()
+    EngineWork._report(work, said)
+    assert work.run.progress == shown
 
 
 def test_a_seed_suits_numpy_and_a_plain_loop_over_async_inputs_is_explained(tmp_path):

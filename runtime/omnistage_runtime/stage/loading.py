@@ -121,6 +121,8 @@ async def _call(method: Callable[[Engine], Any], engine: Engine) -> None:
         except StopIteration as error:  # a future cannot carry it, and would never end
             raise RuntimeError(f"{method.__name__}() raised StopIteration") from error
 
+    if method in (Engine.load, Engine.warm_up, Engine.close):
+        return
     result = plain() if inspect.iscoroutinefunction(method) else await asyncio.to_thread(plain)
     if inspect.iscoroutine(result):  # a plain decorator may hide an async method
         await result
