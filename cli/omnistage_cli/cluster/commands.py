@@ -68,7 +68,7 @@ def logs(
     lines = merged.so_far()
     if not merged.has_sources and not follow:
         event = "restarted" if previous else "started"
-        raise KubectlError(f"no container of {stage or model} has {event}: see `omnistage status`")
+        raise KubectlError(f"there is no log, as no container of {stage or model} has {event}")
     if follow:  # To end by an exception, which stops the kubectl of each pod.
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with closing(merged.follow()) as later:
