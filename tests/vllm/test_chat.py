@@ -37,6 +37,7 @@ def server(vllm_python, tmp_path_factory):
     manifest = yaml.safe_load(text.replace("engine: transformers-chat", "engine: vllm"))
     folder = tmp_path_factory.mktemp("adapters")
     manifest["spec"]["servedModelNames"] = ["wild", "alias"]
+    manifest["spec"]["stages"][2]["options"]["variation"] = 0  # or a question is often misheard
     manifest["spec"]["stages"][1]["options"] = {
         "enable_log_requests": True,
         "max_model_len": 2048,
