@@ -74,11 +74,12 @@ class _Loader(yaml.SafeLoader):
         return f"{_TAG}float" if is_float and math.isfinite(float(value)) else tag
 
 
-def read_documents(path: Path) -> list[Document]:
+def read_documents(path: Path, *, keep_floats: bool = False) -> list[Document]:
     """`-` is standard input. A `List` gives its items."""
     file = "<stdin>" if str(path) == "-" else str(path)
     try:
-        return list(_load(file, sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()))
+        content = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
+        return list(_load(file, content, keep_floats))
     except OSError as error:
         raise ManifestError(f"{file}: {error.strerror}") from error
     except yaml.MarkedYAMLError as error:
@@ -101,10 +102,11 @@ def _explain(error: yaml.MarkedYAMLError) -> str:
     return f"{message} Indent with spaces." if "'\\t'" in str(error.problem) else message
 
 
-def _load(file: str, content: bytes) -> Iterator[Document]:
+def _load(file: str, content: bytes, keep_floats: bool) -> Iterator[Document]:
     for node in yaml.compose_all(content, _Loader):
         built = yaml.constructor.SafeConstructor().construct_document(node)
-        data = json.loads(json.dumps(built, allow_nan=False), parse_float=_number)
+        text = json.dumps(built, allow_nan=False)
+        data = json.loads(text, parse_float=float if keep_floats else _number)
         if data is not None:
             yield from _objects(file, data, node)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 
@@ -37,6 +38,21 @@ RENDER_HEADING = f"""\
 # For reading: apply the OmniModel, and the operator makes these.
 # {CHART_IMAGE} stands for that value of the chart.
 """
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"omnistage {metadata.version('omnistage')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()

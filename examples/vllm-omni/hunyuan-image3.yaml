@@ -45,7 +45,7 @@ spec:
         omni_kv_config:
           need_send_cache: true
         default_sampling_params:
-          temperature: 0
+          temperature: 0.0
           top_p: 1
           top_k: -1
           max_tokens: 8192

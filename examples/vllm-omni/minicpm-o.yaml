@@ -39,13 +39,13 @@ spec:
           audio: 64
           video: 1
         default_sampling_params:
-          temperature: 0
-          top_p: 1
+          temperature: 0.0
+          top_p: 1.0
           top_k: -1
           max_tokens: 2048
           seed: 42
           detokenize: true
-          repetition_penalty: 1
+          repetition_penalty: 1.0
         async_scheduling: false
         platforms:
           npu:
@@ -90,8 +90,8 @@ spec:
         max_num_batched_tokens: 65536
         max_model_len: 65536
         default_sampling_params:
-          temperature: 0
-          top_p: 1
+          temperature: 0.0
+          top_p: 1.0
           top_k: -1
           max_tokens: 65536
           detokenize: true

@@ -29,8 +29,8 @@ spec:
         enable_prefix_caching: false
         mm_processor_cache_gb: 0
         default_sampling_params:
-          temperature: 0
-          top_p: 1
+          temperature: 0.0
+          top_p: 1.0
           top_k: -1
           max_tokens: 2048
           seed: 42
@@ -75,8 +75,8 @@ spec:
         enable_flashinfer_autotune: false
         async_scheduling: false
         default_sampling_params:
-          temperature: 0
-          top_p: 1
+          temperature: 0.0
+          top_p: 1.0
           top_k: -1
           max_tokens: 2048
           seed: 42

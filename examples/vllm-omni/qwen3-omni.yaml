@@ -32,7 +32,7 @@ spec:
         trust_remote_code: true
         enable_prefix_caching: false
         default_sampling_params:
-          temperature: 0
+          temperature: 0.0
           max_tokens: 2048
         platforms:
           cuda:
@@ -93,8 +93,8 @@ spec:
         enable_chunked_prefill: false
         async_scheduling: false
         default_sampling_params:
-          temperature: 0
-          top_p: 1
+          temperature: 0.0
+          top_p: 1.0
           top_k: -1
           max_tokens: 65536
           repetition_penalty: 1.1

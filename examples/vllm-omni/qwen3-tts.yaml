@@ -45,7 +45,7 @@ spec:
           do_sample: true
           temperature: 0.9
           top_k: 50
-          top_p: 1
+          top_p: 1.0
         platforms:
           npu:
             enforce_eager: false
@@ -65,11 +65,11 @@ spec:
         max_num_batched_tokens: 65536
         max_model_len: 65536
         default_sampling_params:
-          temperature: 0
-          top_p: 1
+          temperature: 0.0
+          top_p: 1.0
           top_k: -1
           max_tokens: 65536
-          repetition_penalty: 1
+          repetition_penalty: 1.0
         connector:
           codec_streaming: true
           connector_get_sleep_s: 0.01

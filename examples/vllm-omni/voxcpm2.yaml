@@ -41,9 +41,9 @@ spec:
               enable_unified_decode_graph: true
               unified_decode_graph_max_batch_size: 8
         default_sampling_params:
-          temperature: 0
-          top_p: 1
+          temperature: 0.0
+          top_p: 1.0
           top_k: -1
           max_tokens: 4096
           seed: 42
-          repetition_penalty: 1
+          repetition_penalty: 1.0

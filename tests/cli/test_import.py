@@ -187,8 +187,8 @@ def test_what_is_not_carried_over_is_said_and_stays_in_the_output(run, text, not
 
 
 def test_strings_stay_strings_for_kubectl(run):
-    result = run("stages: [{stage_id: 0, env: {A: 'y', B: '1e3', C: 4194304}}]")
-    assert [v["value"] for v in stages_of(result)[0]["env"]] == ["y", "1e3", "4194304"]
+    result = run("stages: [{stage_id: 0, env: {A: 'y', B: '1e3', C: 4194304, D: 9.0}}]")
+    assert [v["value"] for v in stages_of(result)[0]["env"]] == ["y", "1e3", "4194304", "9.0"]
     assert "value: 'y'" in result.stdout
 
 

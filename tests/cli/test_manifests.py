@@ -1,5 +1,6 @@
 import json
 import re
+import tomllib
 
 import pytest
 import yaml
@@ -8,6 +9,7 @@ from typer.testing import CliRunner
 from omnistage_cli.documents import read_documents
 from omnistage_cli.main import app
 from omnistage_cli.manifests import read_manifests
+from tests.serving import ROOT
 
 CLEAN = """\
 apiVersion: omnistage.dev/v1alpha1
@@ -165,3 +167,8 @@ def test_render_quotes_the_strings_that_kubectl_would_take_for_something_else(fi
     printed = omnistage("render", file(CLEAN + env)).stdout
     assert "value: '1e3'" in printed
     assert "value: 'y'" in printed
+
+
+def test_the_version_is_the_packages():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert CliRunner().invoke(app, ["--version"]).output == f"omnistage {version}\n"

@@ -110,7 +110,7 @@ def read_deploy_file(path: Path, heirs: Sequence[Path] = ()) -> Entry:
 
 
 def _only_document(path: Path) -> Document:
-    documents = read_documents(path)
+    documents = read_documents(path, keep_floats=True)  # 9.0 in an env is not 9
     if len(documents) != 1:
         found = f"{len(documents)} documents" if documents else "nothing"
         raise ManifestError(f"{path}: it holds {found}, and a deploy file is one YAML document")
