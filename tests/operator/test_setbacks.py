@@ -68,17 +68,20 @@ def test_an_autoscaled_stage_rolls_at_the_count_that_it_has():
 
 
 @pytest.mark.parametrize(
-    ("pool", "cause"),
-    [("gpu", 'persistentvolumeclaim "wieghts" not found'), ("other", Replica.no_node)],
+    ("pool", "cause", "cure"),
+    [
+        ("gpu", 'persistentvolumeclaim "wieghts" not found', "Create it"),
+        ("other", Replica.no_node, ""),
+    ],
 )
-def test_the_last_replica_stays_if_its_going_would_make_no_room(monkeypatch, pool, cause):
+def test_the_last_replica_stays_if_its_going_would_make_no_room(monkeypatch, pool, cause, cure):
     rollout, devices = {"replaceLastReplica": True}, {"gpu": 1, "other": 0}
     world = World(stage("a", pools=["gpu"]), devices=devices, rollout=rollout).settle()
     monkeypatch.setattr(Replica, "no_node", cause)
 
     world.edit(stages=[stage("a", "2", pools=[pool])])
     assert world.run(30).ready("a") == {"1": 1}
-    assert cause in world.condition("Reconciling").message
+    assert f"{cause}. {cure}" in world.condition("Reconciling").message
 
 
 @pytest.mark.parametrize("surge", [0, 1])

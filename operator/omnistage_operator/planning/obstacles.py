@@ -19,6 +19,11 @@ def of_unit(unit: FrozenUnit, state: State) -> Phase | None:
     """Why not all the replicas that were asked for are ready."""
     for each in state.sets_of(unit.id):
         count, cause = placement.stuck(each, state.now)
+        if count and " not found" in cause:  # such as a claim, or a service account
+            return Phase(
+                "Starting",
+                f"stage {unit.name} cannot start: {cause}. Create it, or correct its name",
+            )
         if count:
             where = f" in pool {each.pool}" if each.pool else ""
             return Phase(NO_ROOM, f"stage {unit.name} has no room for a replica{where}: {cause}")
