@@ -25,7 +25,7 @@ from omnistage_operator.shell.queue import Queue, current_model
 from omnistage_operator.shell.reconcile import Tools
 from omnistage_operator.shell.watching import missing_kinds, watch
 
-log = logging.getLogger("omnistage_operator")
+logger = logging.getLogger("omnistage_operator")
 
 HEALTH_PORT = 8080
 
@@ -35,7 +35,7 @@ def main() -> None:
         settings = Settings.read(os.environ)
     except KeyError as error:
         sys.exit(f"Set the variable {error.args[0]}, as the chart does.")
-    configure_logs(log.name, current_model, settings.log_level)
+    configure_logs(logger.name, current_model, settings.log_level)
     with suppress(asyncio.CancelledError):
         asyncio.run(_run(settings))
 
@@ -57,7 +57,7 @@ async def _run(settings: Settings) -> None:
             sys.exit(f"The cluster has no CRD for {', '.join(missing)}. Apply the chart's crds/.")
         lease = Lease(Kube(own), settings.namespace, settings.pod)
         await lease.acquire()
-        log.info("leading, as %s", settings.pod)
+        logger.info("leading, as %s", settings.pod)
         try:
             await _lead(settings, Kube(shared), lease)
         finally:
@@ -80,7 +80,7 @@ async def _hold(lease: Lease) -> None:
         await lease.hold()
     except Exception:
         # Another operator may start soon, so nothing more may be written, even in tidying up.
-        log.critical("lost the Lease", exc_info=True)
+        logger.critical("lost the Lease", exc_info=True)
         os._exit(1)
 
 

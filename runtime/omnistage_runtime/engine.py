@@ -54,7 +54,7 @@ class EngineConfig:
 class Request:
     id: str
     seed: int = 0
-    """The client's, or a random one. The same at every stage, and again after a loss."""
+    """The client's modulo 2**63, or a random one. The same at every stage, and after a loss."""
     task: Task = "chat"
     messages: list[dict[str, Any]] = field(default_factory=list)
     """The whole conversation, each turn a `role` and a `content`. Content is a string, or for a

@@ -57,7 +57,7 @@ async def test_a_seed_gives_one_answer_alone_or_in_a_batch(qwen3):
             await run(qwen3.split.thinker, *ask(PROMPTS["text"], seed=seed, params=params))
         )
 
-    seeds = [1, -1, 2**70]
+    seeds = [1, 2**63 - 1, 2**40]
     alone = [await draw(seed) for seed in seeds]
     assert await asyncio.gather(*map(draw, seeds)) == alone
     assert len(set(map(tuple, alone))) == len(seeds)

@@ -104,13 +104,14 @@ async def test_a_seed_gives_one_answer_alone_in_a_batch_and_resumed(engine, monk
     monkeypatch.setattr("omnistage_runtime.engines.decoder.CACHE_GROWTH", 16)
     settings = {"temperature": 1, "top_p": 0.9, "presence_penalty": 1, "max_tokens": 60}
     settings["logit_bias"] = {str(token): -100 for token in engine.ends}
-    alone = await ask(engine, "Hello", seed=-1, **settings)
+    seed = 2**63 - 1
+    alone = await ask(engine, "Hello", seed=seed, **settings)
     assert len(tokens(alone)) == 60  # more than its cache first had room for
     same, other, resumed, over = await asyncio.gather(
-        ask(engine, "Hello", seed=-1, **settings),
+        ask(engine, "Hello", seed=seed, **settings),
         ask(engine, "Hello", seed=2, **settings),
-        ask(engine, "Hello", seed=-1, delivered=alone[:12], **settings),
-        ask(engine, "Hello", seed=-1, delivered=alone, **settings),
+        ask(engine, "Hello", seed=seed, delivered=alone[:12], **settings),
+        ask(engine, "Hello", seed=seed, delivered=alone, **settings),
     )
     assert tokens(same) == tokens(alone) != tokens(other)
     assert [(c.text, c.meta) for c in resumed] == [(c.text, c.meta) for c in alone[12:]] != []

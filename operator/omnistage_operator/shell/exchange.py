@@ -18,7 +18,7 @@ from omnistage_api.control import (
 )
 from omnistage_operator.observe import Master
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 ANSWER_SECONDS = 5
 WAKE_SECONDS = 0.25
@@ -73,5 +73,5 @@ class Exchange:
                 response.raise_for_status()
                 return msgspec.json.decode(await response.read(), type=Report)
         except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
-            log.debug("no report from %s: %r", url, error)
+            logger.debug("no report from %s: %r", url, error)
             return None

@@ -14,7 +14,7 @@ import aiohttp
 from omnistage_operator.names import Object
 from omnistage_operator.shell.kube import LEASE, ApiError, Kube
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 NAME = "omnistage-operator"
 DURATION_SECONDS = 30
@@ -63,7 +63,7 @@ class Lease:
             else:
                 return False
         except _FAULTS as error:
-            log.warning("cannot take the Lease: %r", error)
+            logger.warning("cannot take the Lease: %r", error)
             return False
         return True
 

@@ -14,7 +14,7 @@ from omnistage_operator.shell.memory import Reads
 from omnistage_operator.shell.metrics import ERRORS, MODELS, PASSES, STALLED
 from omnistage_operator.shell.reconcile import Due, Memory, Tools, reconcile
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 GAP_SECONDS = 0.1
 """Between two passes, so that a burst of events costs one."""
@@ -113,8 +113,8 @@ async def _wait(woken: asyncio.Event, due: Due) -> None:
 
 def _log(error: Exception) -> None:
     if isinstance(error, LeftoverError) or (isinstance(error, kube.ApiError) and error.gone):
-        log.info("waiting for a deletion: %s", error)
+        logger.info("waiting for a deletion: %s", error)
     else:
         ERRORS.inc()
         expected = isinstance(error, kube.ApiError | aiohttp.ClientError | OSError)
-        log.error("the pass failed: %r", error, exc_info=not expected)
+        logger.error("the pass failed: %r", error, exc_info=not expected)

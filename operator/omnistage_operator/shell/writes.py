@@ -21,7 +21,7 @@ from omnistage_operator.shell.children import Children
 from omnistage_operator.shell.kube import ApiError, Kind, Kube
 from omnistage_operator.status import stage_status
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
 MAX_EVENT = 1024
@@ -77,7 +77,7 @@ async def announce(api: Kube, owner: Owner, events: Iterable[Event]) -> None:
     subject = {"name": owner.name, "namespace": owner.namespace, "uid": owner.uid}
     for event in events:
         level = logging.WARNING if event.warning else logging.INFO
-        log.log(level, "%s: %s", event.reason, event.message)
+        logger.log(level, "%s: %s", event.reason, event.message)
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         body = {
             "metadata": {"generateName": f"{owner.name}-"},

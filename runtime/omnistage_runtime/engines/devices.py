@@ -7,7 +7,7 @@ import torch
 
 from omnistage_runtime.engine import EngineConfig
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 class DeviceError(Exception):
@@ -33,7 +33,9 @@ def choose_devices(config: EngineConfig) -> list[torch.device]:
             f"{torch.__version__} finds {found}: use an image that is built for the pool's "
             "devices, and check the node's driver"
         )
-    log.info("stage %s computes on %d %s device(s)", config.stage, config.devices, accelerator.type)
+    logger.info(
+        "stage %s computes on %d %s device(s)", config.stage, config.devices, accelerator.type
+    )
     return [torch.device(accelerator.type, index) for index in range(config.devices)]
 
 

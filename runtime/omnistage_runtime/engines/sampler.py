@@ -10,11 +10,6 @@ from torch import Tensor
 LOW_32 = 2**32 - 1
 
 
-def fold_seed(seed: int) -> int:
-    """Any whole number, as one that an int64 tensor can hold."""
-    return seed % 2**63
-
-
 def sample(
     logits: Tensor,
     temperature: Tensor,

@@ -22,7 +22,7 @@ from omnistage_runtime.engines.onednn import lay_out_weights
 from omnistage_runtime.engines.params import read_params
 from omnistage_runtime.engines.penalties import penalise
 from omnistage_runtime.engines.pretrained import fetch_checkpoint, load_model
-from omnistage_runtime.engines.sampler import fold_seed, sample
+from omnistage_runtime.engines.sampler import sample
 
 
 @dataclass(eq=False)
@@ -123,8 +123,7 @@ def _draw(row: Row, logits: torch.Tensor) -> int:
     logits = penalise(logits, sampling, drawn)
     if not sampling.temperature:
         return int(logits.argmax())
-    seed = fold_seed(row.request.seed)
-    settings = (sampling.temperature, sampling.top_k, sampling.top_p, seed, len(drawn))
+    settings = (sampling.temperature, sampling.top_k, sampling.top_p, row.request.seed, len(drawn))
     heat, top_k, top_p, seeds, steps = (torch.tensor([x], device=logits.device) for x in settings)
     return int(sample(logits[None], heat, top_k, top_p, seeds, steps, max(sampling.top_k, 0)))
 

@@ -105,7 +105,7 @@ class Whisper:
     def _decode(self, audio: Any, prefix: list[int], temperature: float, hints: Hints) -> Attempt:
         rules = self._rules
         ticks = WhisperTimeStampLogitsProcessor(rules, begin_index=len(prefix))
-        generator = torch.Generator().manual_seed(hints.seed % 2**63)
+        generator = torch.Generator().manual_seed(hints.seed)
         banned = [*(rules.suppress_tokens or ()), *range(self._end + 1, self._first_tick)]
         never = torch.tensor(banned)
         tokens: list[int] = []

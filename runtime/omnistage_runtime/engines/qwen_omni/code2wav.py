@@ -20,7 +20,6 @@ from omnistage_runtime.engines.qwen_omni.vocoders import (
     Span,
     Vocoder,
 )
-from omnistage_runtime.engines.sampler import fold_seed
 
 WARM_UP_SECONDS = 10
 MOST_SPANS = 8
@@ -70,16 +69,15 @@ class Code2Wav(Engine, tasks=CODE2WAV.tasks, params=CODE2WAV.params, resumes=Tru
         start = request.delivered[-1].meta["frames"] if request.delivered else 0
         codes = torch.zeros(0, self.vocoder.groups, dtype=torch.long)
         meta: dict[str, Any] = {}
-        seed = fold_seed(request.seed)
         async for chunk in inputs:
             meta = chunk.meta
             codes = torch.cat([codes, torch.tensor([meta["codes"]])])
             stop = self._stop(start)
             if len(codes) >= stop + self.vocoder.ahead and not meta["cut_off"]:
-                yield await self._speak(Span(codes, start, stop, meta["voice"], seed))
+                yield await self._speak(Span(codes, start, stop, meta["voice"], request.seed))
                 start = stop
         if start < len(codes):
-            last = await self._speak(Span(codes, start, len(codes), meta["voice"], seed))
+            last = await self._speak(Span(codes, start, len(codes), meta["voice"], request.seed))
             if meta["cut_off"]:
                 last.meta["finish_reason"] = "length"
             yield last

@@ -25,7 +25,6 @@ from omnistage_runtime.engines.qwen_omni.talker_models import (
     TalkerModel,
 )
 from omnistage_runtime.engines.qwen_omni.tuning import Tuning
-from omnistage_runtime.engines.sampler import fold_seed
 
 LONGEST_SECONDS = 600
 
@@ -40,7 +39,7 @@ class Speech(Row):
         self._opening = cast(Opening, {key: first.tensors[key] for key in Opening.__annotations__})
         self._voice = voice
         self._most_frames = most_frames
-        self._seed = fold_seed(request.seed)
+        self._seed = request.seed
         self._text: list[Tensor] = []
         self._text_ended = False
         self._frames = [torch.tensor(model.start)]

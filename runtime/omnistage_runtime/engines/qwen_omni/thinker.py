@@ -23,7 +23,7 @@ from omnistage_runtime.engines.qwen_omni.handover import Handover
 from omnistage_runtime.engines.qwen_omni.prompt import Prompt, Prompter, continued
 from omnistage_runtime.engines.qwen_omni.transformer import Transformer
 from omnistage_runtime.engines.qwen_omni.tuning import Tuning
-from omnistage_runtime.engines.sampler import fold_seed, sample
+from omnistage_runtime.engines.sampler import sample
 
 END_MARKS = ("<|im_end|>", "<|endoftext|>")
 
@@ -75,7 +75,7 @@ class Thought(Row):
         self._model = model
         self._prompt = prompt
         self._sampling = sampling
-        self._seed = fold_seed(request.seed)
+        self._seed = request.seed
         self._decode = partial(tokenizer.decode, skip_special_tokens=True)
         self._answer = Answer(
             self._decode,

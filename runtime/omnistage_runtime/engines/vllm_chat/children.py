@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from omnistage_runtime.process import end, ticks
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 CORE_DIED = "vLLM's engine core has died, and its log says why"
 
@@ -28,5 +28,5 @@ async def tie_children(engine_died: Callable[[], bool]) -> None:
             known.add(pid)
             shell.stdin.write(f"{pid}\n".encode())
         if engine_died():
-            log.error(CORE_DIED)  # an idle replica has no request to find it out
+            logger.error(CORE_DIED)  # an idle replica has no request to find it out
             end(1)

@@ -24,7 +24,7 @@ from omnistage_runtime.master.http.realtime import connection
 from omnistage_runtime.master.http.video_jobs import Jobs
 from omnistage_runtime.master.state import Master
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 ROUTES = (
     *chat.routes,
@@ -94,7 +94,7 @@ async def _respond(call: Call, endpoint: Endpoint) -> web.StreamResponse:
     except ConnectionError:
         raise
     except Exception:
-        log.exception("%s %s failed", endpoint.method, endpoint.path)
+        logger.exception("%s %s failed", endpoint.method, endpoint.path)
         return await _report(call, ApiError(500, "the master failed: its log says where"))
 
 

@@ -21,7 +21,7 @@ from omnistage_runtime.master.http.fields import Count, changed, convert, invali
 from omnistage_runtime.master.http.video_jobs import Home, Job
 from omnistage_runtime.master.order import Order
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 FORWARDED_HEADER = "omnistage-forwarded"
 VERDICT_SECONDS = (10, 2)
@@ -118,7 +118,7 @@ async def _run(call: Call, job: Job, order: Order, lossless: bool) -> None:
         except ApiError as error:
             job.error = error
         except Exception:
-            log.exception("a video could not be encoded")
+            logger.exception("a video could not be encoded")
             job.error = ApiError(500, "the master failed to encode the video: its log says where")
         call.shared.jobs.end(job)
         if master.stopping and not job.error:
