@@ -4,7 +4,6 @@ import itertools
 import os
 import subprocess
 import sys
-import time
 import urllib.request
 from pathlib import Path
 
@@ -14,17 +13,10 @@ import openai
 from omnistage_api.control import SIGNATURE_HEADER, Limits, Report, Revision, Table, sign
 from omnistage_api.graph import Stage
 from omnistage_api.launch import Addresses, MasterLaunch, ReplicaLaunch, StageLaunch
+from tests.waiting import until
 
 ROOT = Path(__file__).parents[2]
 KEY = b"the model's key"
-
-
-def until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.02)
-    return result
 
 
 def chain(*names):

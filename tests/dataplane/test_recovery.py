@@ -9,7 +9,8 @@ import openai
 import pytest
 
 from tests.dataplane.engines import link
-from tests.dataplane.fleet import Fleet, chain, until
+from tests.dataplane.fleet import Fleet, chain
+from tests.waiting import until
 
 STREAM = {"count": 60, "pause": 0.02}
 ENGINES = {"a": "Count", "c": "PlainMark"}

@@ -10,7 +10,8 @@ import pytest
 from msgspec.structs import replace
 
 from omnistage_api.graph import Stage
-from tests.dataplane.fleet import Fleet, chain, until
+from tests.dataplane.fleet import Fleet, chain
+from tests.waiting import until
 
 ENGINES = {"a": "Count", "c": "PlainMark"}
 ENDLESS = {"count": 10**9, "pause": 0.01}

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from omnistage_api.control import REVISION_HEADER, Proof
 from omnistage_api.graph import Stage
-from tests.dataplane.fleet import Fleet, chain, until
+from tests.dataplane.fleet import Fleet, chain
+from tests.waiting import until
 
 
 @pytest.fixture(scope="module")

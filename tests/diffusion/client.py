@@ -2,7 +2,6 @@
 
 import base64
 import io
-import time
 
 import av
 import numpy as np
@@ -23,14 +22,6 @@ def as_file(pixels, file_format="png", **settings):
 def pictures(response):
     files = [io.BytesIO(base64.b64decode(image.b64_json)) for image in response.data]
     return np.stack([np.asarray(Image.open(file)) for file in files])
-
-
-def eventually(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.05)
-    return result
 
 
 def ended(client, job):

@@ -17,9 +17,10 @@ from PIL import Image
 
 from omnistage_api.engines.diffusion import DECODER, DENOISER, ENCODER
 from tests.diffusion.checkpoints import BUILDERS, adapters
-from tests.diffusion.client import as_file, client_of, eventually, footage, pictures
+from tests.diffusion.client import as_file, client_of, footage, pictures
 from tests.diffusion.plain import distance, plain, psnr
 from tests.serving import Server, omnimodel, serving
+from tests.waiting import until
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Sora API")
 
@@ -180,7 +181,7 @@ def test_the_encoder_is_free_while_the_denoiser_works_and_a_hang_up_stops_that(m
     connection = HTTPConnection(model.server.url.removeprefix("http://"))
     body = {"family": "flux", "prompt": PROMPT, "size": "32x32", "num_inference_steps": ENDLESS}
     connection.request("POST", "/v1/images/generations", json.dumps(body))
-    eventually(lambda: denoiser.cpu_times().user > idle + 0.5)
+    until(lambda: denoiser.cpu_times().user > idle + 0.5)
     with pytest.raises(openai.BadRequestError, match="stage encode"):
         model.served(size="50x50")
 

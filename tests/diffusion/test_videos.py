@@ -13,8 +13,9 @@ from omnistage_runtime.master.errors import ApiError
 from omnistage_runtime.master.http import video_jobs
 from omnistage_runtime.master.http.call import TIMELINE_HEADER
 from omnistage_runtime.master.http.video_jobs import Home, Job, Jobs
-from tests.diffusion.client import client_of, ended, eventually, footage
+from tests.diffusion.client import client_of, ended, footage
 from tests.diffusion.painter import COLOUR
+from tests.waiting import until
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Sora API")
 
@@ -35,9 +36,9 @@ def another_master(server):
     known = set((server.folder / "masters").glob("*.json"))
     with subprocess.Popen(first.cmdline(), env=environment) as process:
         try:
-            [file] = eventually(lambda: set((server.folder / "masters").glob("*.json")) - known)
+            [file] = until(lambda: set((server.folder / "masters").glob("*.json")) - known)
             url = "http://" + json.loads(file.read_text())["http"]
-            eventually(lambda: is_ready(url))
+            until(lambda: is_ready(url))
             yield process, client_of(url, "secret")
         finally:
             process.kill()
@@ -55,7 +56,7 @@ def test_a_job_is_polled_downloaded_and_deleted(client, tmp_path):
     gate = tmp_path / "gate"
     job = client.videos.create(prompt=str(gate), seconds="4", size="48x32", extra_body={"fps": 8})
     assert (job.seconds, job.size, job.model, job.completed_at) == ("4", "48x32", "test", None)
-    eventually(lambda: 40 < client.videos.retrieve(job.id).progress < 60)
+    until(lambda: 40 < client.videos.retrieve(job.id).progress < 60)
     assert client.videos.retrieve(job.id).status == "in_progress"
     with pytest.raises(openai.BadRequestError, match="not finished"):
         client.videos.download_content(job.id)
@@ -80,9 +81,9 @@ def test_a_finished_job_tells_the_size_and_length_that_were_left_to_the_model(cl
 
 def test_deleting_a_running_job_stops_its_stage(client, tmp_path):
     job = client.videos.create(prompt=str(tmp_path / "gate"))
-    eventually(lambda: client.videos.retrieve(job.id).progress)
+    until(lambda: client.videos.retrieve(job.id).progress)
     client.videos.delete(job.id)
-    eventually((tmp_path / "gate.left").exists)
+    until((tmp_path / "gate.left").exists)
 
 
 def test_a_failure_is_kept_on_the_job(client, tmp_path):
@@ -140,7 +141,7 @@ def test_a_master_that_is_stopped_finishes_its_job_and_hands_it_over(painter, cl
     with another_master(painter) as (process, other):
         job = other.videos.create(prompt=str(tmp_path / "gate"))
         process.terminate()
-        eventually(lambda: not is_ready(str(other.base_url).removesuffix("/v1/")))
+        until(lambda: not is_ready(str(other.base_url).removesuffix("/v1/")))
         (tmp_path / "gate").write_text("go")
         assert len(footage(client, job)[0]) == 12
         assert process.wait(20) == 0
@@ -178,4 +179,4 @@ async def test_a_video_expires(monkeypatch):
     jobs = Jobs("127.0.0.1:9")
     finish(jobs, "a", 1)
     assert jobs.find("a")
-    await asyncio.to_thread(eventually, lambda: not jobs.by_id)
+    await asyncio.to_thread(until, lambda: not jobs.by_id)

@@ -6,7 +6,6 @@ import io
 import json
 import os
 import subprocess
-import time
 import urllib.parse
 import wave
 from contextlib import closing
@@ -48,13 +47,6 @@ def send(server, path, body=None, headers=AUTH, method=None):
         response = connection.getresponse()
         data, is_json = response.read(), "json" in response.headers["Content-Type"]
         return response.status, json.loads(data) if is_json else data
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def checked(value):

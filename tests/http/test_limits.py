@@ -15,9 +15,10 @@ import pytest
 from PIL import Image
 
 from omnistage_runtime.master.http.app import ROUTES
-from tests.http.assistant import AUTH, KEY, MODEL, b64, connect, eventually, recording, send, wav
+from tests.http.assistant import AUTH, KEY, MODEL, b64, connect, recording, send, wav
 from tests.http.engines import tone
 from tests.serving import omnimodel, serving
+from tests.waiting import until
 
 CHAT = "/v1/chat/completions"
 
@@ -58,17 +59,17 @@ def test_keys_change_without_a_restart_and_no_key_means_closed(server, keys):
     (keys / "..2026/second").write_text("\ufeffsk-second\r\n")
     (keys / "..data").symlink_to("..2026")
     (keys / "second").symlink_to("..data/second")
-    eventually(lambda: admitted("sk-second"))
+    until(lambda: admitted("sk-second"))
     assert admitted(KEY)
     try:
         (keys / "second").unlink()
         (keys / "first").write_text("\n")
-        eventually(lambda: not admitted(KEY))
+        until(lambda: not admitted(KEY))
         assert not admitted("sk-second")
         assert not admitted("")
     finally:
         (keys / "first").write_text(KEY)
-        eventually(lambda: admitted(KEY))
+        until(lambda: admitted(KEY))
 
 
 @pytest.mark.parametrize(
@@ -124,9 +125,9 @@ def test_bodies_being_read_at_once_share_one_limit(omni):
     with ExitStack() as uploads:
         for _ in range(258):
             uploads.enter_context(closing(begin_upload(omni, 2**20))).send(b" " * (2**20 - 1))
-        eventually(lambda: send(omni, CHAT, chat("x" * 1_000_000))[0] == 503)
+        until(lambda: send(omni, CHAT, chat("x" * 1_000_000))[0] == 503)
         assert send(omni, CHAT, chat("small"))[0] == 200
-    eventually(lambda: send(omni, CHAT, large)[0] == 200)
+    until(lambda: send(omni, CHAT, large)[0] == 200)
 
 
 def test_a_client_that_stops_reading_or_sending_is_dropped():

@@ -9,9 +9,10 @@ from websockets.sync.client import connect
 
 from omnistage_runtime.master.http.realtime.conversation import MAX_CHARACTERS, MAX_ITEMS, Speech
 from omnistage_runtime.master.media.telephone import LAWS
-from tests.http.assistant import b64, eventually, from_pcm, send, spoken
+from tests.http.assistant import b64, from_pcm, send, spoken
 from tests.http.caller import MANUAL, calling
 from tests.http.engines import WORD_SECONDS, pitch, tone
+from tests.waiting import until
 
 
 @pytest.fixture
@@ -261,7 +262,7 @@ def test_a_browser_gives_its_key_as_a_subprotocol_and_loses_it_when_revoked(serv
     with pytest.raises(websockets.InvalidStatus, match="401"), connect(url, subprotocols=protocols):
         pass
     (keys / "browser").write_text("sk-browser")
-    eventually(
+    until(
         lambda: send(server, "/v1/models", headers={"Authorization": "Bearer sk-browser"})[0] == 200
     )
     with connect(url, subprotocols=protocols) as socket:

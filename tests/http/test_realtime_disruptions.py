@@ -6,9 +6,10 @@ import websockets
 from msgspec.structs import replace
 
 from omnistage_api.graph import Stage
-from tests.dataplane.fleet import Fleet, until
+from tests.dataplane.fleet import Fleet
 from tests.http.caller import MANUAL, calling
 from tests.http.engines import STORY, tone
+from tests.waiting import until
 
 TEXT, AUDIO = frozenset({"text"}), frozenset({"audio"})
 GRAPH = [
@@ -104,7 +105,8 @@ def test_a_question_that_kills_replicas_is_not_asked_again(served):
         retrying.chat.completions.create(
             model="m", messages=[{"role": "user", "content": "crash"}], stream=True
         )
-    assert sum(process.poll() is not None for process in served.fleet.processes.values()) == 3
+    processes = served.fleet.processes.values()  # a socket closes before its process has ended
+    until(lambda: sum(process.poll() is not None for process in processes) == 3)
 
     with calling(served.base_url, "m") as caller:
         deadly = caller.type("crash")

@@ -15,7 +15,8 @@ from prometheus_client import start_http_server
 
 import omnistage_operator.shell.metrics  # noqa: F401  (registers the operator's metrics)
 from omnistage_api.graph import Stage
-from tests.dataplane.fleet import ROOT, Fleet, chain, until
+from tests.dataplane.fleet import ROOT, Fleet, chain
+from tests.waiting import until
 
 CHART = ROOT / "charts/omnistage"
 ALERTS = CHART / "monitoring/alerts.yaml"
