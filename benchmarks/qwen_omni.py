@@ -31,7 +31,7 @@ SHAPE = Path(__file__).parent / "data/qwen3-omni-30b-shape.json"
 PROMPT_TOKENS, TOKENS, LONG_TOKENS = 64, 40, 256
 PROMPT = "x" * (PROMPT_TOKENS - 8)  # a token for each letter, and the chat template's
 FRAME_SECONDS, FRAMES = 0.08, 128
-STEADY_FRAMES = 75
+STEADY_FRAMES = 71
 """The last three chunks of speech. The text has ended by then, so the talker sets their pace."""
 
 

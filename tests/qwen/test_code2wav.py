@@ -26,7 +26,7 @@ async def test_qwen3_chunks_grow_and_join_into_a_single_pass(qwen3):
     batch = [draw_codes(qwen3, frames) for frames in (60, 1, 4, 29)]
     code2wav = qwen3.split.code2wav
     answers = await asyncio.gather(*(run(code2wav, PLAIN, frames_of(codes)) for codes in batch))
-    assert [chunk.meta["frames"] for chunk in answers[0]] == [4, 12, 28, 53, 60]
+    assert [chunk.meta["frames"] for chunk in answers[0]] == [4, 8, 16, 32, 57, 60]
     for codes, chunks in zip(batch, answers, strict=True):
         assert len(wave_of(chunks)) == 1920 * codes.shape[1] - 555
         whole = qwen3.stock.vocode(codes, qwen3.voice, 0)
@@ -38,7 +38,7 @@ async def test_qwen2_5_windows_stay_close_to_a_single_pass(qwen2_5):
     requests = [Request(id="test", seed=seed) for seed in (3, 4)]
     code2wav = qwen2_5.split.code2wav
     answers = await asyncio.gather(*(run(code2wav, r, frames_of(codes)) for r in requests))
-    assert [chunk.meta["frames"] for chunk in answers[0]] == [12, 36, 84, 110]
+    assert [chunk.meta["frames"] for chunk in answers[0]] == [12, 24, 48, 110]
     wholes = [qwen2_5.stock.vocode(codes, qwen2_5.voice, request.seed) for request in requests]
     assert (wholes[0] - wholes[1]).abs().max() > 0.05
     for chunks, whole in zip(answers, wholes, strict=True):
@@ -73,4 +73,18 @@ async def test_lost_speech_goes_on_after_any_chunk(family):
 async def test_chunk_lengths_follow_the_options(qwen3):
     code2wav = start(Code2Wav, qwen3.folder, first_chunk_seconds=0.01, chunk_seconds=0.25)
     chunks = await run(code2wav, PLAIN, frames_of(draw_codes(qwen3, 10)))
-    assert [chunk.meta["frames"] for chunk in chunks] == [1, 3, 6, 9, 10]
+    assert [chunk.meta["frames"] for chunk in chunks] == [1, 2, 4, 7, 10]
+
+
+async def test_qwen3_convolves_no_shape_that_warm_up_left_out(qwen3):
+    code2wav, shapes = start(Code2Wav, qwen3.folder, slots=2, chunk_seconds=1), set()
+    code2wav.config.devices = 1
+    first = code2wav.vocoder._model.upsample[0][0]
+    first.register_forward_pre_hook(lambda _, inputs: shapes.add(inputs[0].shape))
+    await code2wav.warm_up()
+    warm, shapes = shapes, set()
+    for counts in [(3,), (33,), (40, 40), (9, 22)]:
+        await asyncio.gather(
+            *(run(code2wav, PLAIN, frames_of(draw_codes(qwen3, count))) for count in counts)
+        )
+    assert shapes == warm

@@ -45,7 +45,7 @@ class TalkerOptions(DecoderOptions):
 
 class Code2WavOptions(QwenOptions):
     first_chunk_seconds: float = Field(0.3, gt=0)
-    """The speech in the first chunk. Each later one is twice as long, up to `chunk_seconds`."""
+    """The first chunk. Each later one is as long as all before it, up to `chunk_seconds`."""
     chunk_seconds: float = Field(2, gt=0)
 
 

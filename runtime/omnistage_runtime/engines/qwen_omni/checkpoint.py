@@ -72,6 +72,8 @@ class Checkpoint:
         self._stage = stage
         self._random = options.random_weights
         self.device = choose_device(stage)
+        # With cuDNN's attention two identical runs differ, and each new shape is slow to plan.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         self.dtype = exact_dtype(options.dtype, self.device)
         self.folder = stage.fetch("*.json", "*.txt", "*.jinja", SPEAKERS)
         self.config = AutoConfig.from_pretrained(self.folder)

@@ -1,5 +1,6 @@
 """code2wav: the talker's frames in, and speech out, in chunks that start short and grow."""
 
+import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -21,7 +22,6 @@ from omnistage_runtime.engines.qwen_omni.vocoders import (
     Vocoder,
 )
 
-WARM_UP_SECONDS = 10
 MOST_SPANS = 8
 """In one batch. It bounds the memory, and how long a first chunk waits."""
 
@@ -53,15 +53,12 @@ class Code2Wav(Engine, tasks=CODE2WAV.tasks, params=CODE2WAV.params, resumes=Tru
         self.batch = Batch(self._decode)
 
     async def warm_up(self) -> None:
-        """An accelerator plans its convolutions at the first sight of each length of chunk."""
-        seconds = WARM_UP_SECONDS if self.config.devices else 0.1
-        frames = int(seconds * RATE / self.vocoder.frame)
-        codes = torch.zeros(frames, self.vocoder.groups, dtype=torch.long)
-        start = 0
-        while start < frames:
-            stop = min(self._stop(start), frames)
-            await self._speak(Span(codes, start, stop, voice=0, seed=0))
-            start = stop
+        """An accelerator plans its convolutions at the first sight of each shape of batch."""
+        shapes = self.vocoder.shapes(min(MOST_SPANS, self.config.max_concurrency), self.longest)
+        for count, frames in shapes if self.config.devices else [(1, 1)]:
+            codes = torch.zeros(frames, self.vocoder.groups, dtype=torch.long)
+            span = Span(codes, 0, frames, voice=0, seed=0)
+            await asyncio.gather(*(self._speak(span) for _ in range(count)))
 
     async def generate(
         self, request: Request, inputs: AsyncIterator[Chunk]
@@ -83,8 +80,9 @@ class Code2Wav(Engine, tasks=CODE2WAV.tasks, params=CODE2WAV.params, resumes=Tru
             yield last
 
     def _stop(self, start: int) -> int:
-        """Each chunk is twice as long as the one before, up to the longest."""
-        return start + min(start + self.first, self.longest)
+        """A chunk is as long as all before it. Any longer, and a listener would run dry unless
+        the frames came over twice as fast as they are played."""
+        return start + min(max(start, self.first), self.longest)
 
     async def _speak(self, span: Span) -> Chunk:
         async with aclosing(self.batch.run(Job(span))) as chunks:

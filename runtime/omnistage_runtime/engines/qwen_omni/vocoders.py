@@ -1,8 +1,9 @@
 """The vocoder of each family, as a function of the codes so far. Neither keeps any state."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Protocol, cast
 
 import torch
@@ -15,6 +16,8 @@ from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as qwen3
 from omnistage_runtime.engines.qwen_omni.checkpoint import Checkpoint
 
 RATE = 24_000
+ROUND_TO = 8
+"""Frames are padded to a multiple of this, because cuDNN plans anew for each shape."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,9 @@ class Vocoder(Protocol):
 
     def kind(self, span: Span) -> Hashable:
         """Spans of one kind can share a batch."""
+
+    def shapes(self, spans: int, frames: int) -> Iterable[tuple[int, int]]:
+        """The batches to warm up with, if none has more than so many spans of so many frames."""
 
     def decode(self, spans: Sequence[Span]) -> list[Tensor]: ...
 
@@ -73,6 +79,10 @@ class Qwen3Vocoder:
     def kind(self, span: Span) -> Hashable:
         return None
 
+    def shapes(self, spans: int, frames: int) -> Iterable[tuple[int, int]]:
+        lengths = range(ROUND_TO, self._convolved + frames + ROUND_TO, ROUND_TO)
+        return product(range(1, spans + 1), lengths)
+
     def decode(self, spans: Sequence[Span]) -> list[Tensor]:
         model = self._model
         firsts = [max(0, span.start - self._convolved) for span in spans]
@@ -104,9 +114,8 @@ class Qwen3Vocoder:
 
 
 def _padded(rows: list[Tensor]) -> Tensor:
-    """Lengths are rounded up, because cuDNN plans anew for each shape that it meets."""
     batch = pad_sequence(rows, batch_first=True)
-    return functional.pad(batch, (0, 0, 0, -batch.shape[1] % 8))
+    return functional.pad(batch, (0, 0, 0, -batch.shape[1] % ROUND_TO))
 
 
 class Qwen25Vocoder:
@@ -133,6 +142,9 @@ class Qwen25Vocoder:
 
     def kind(self, span: Span) -> Hashable:
         return span.voice, len(self._window(span))
+
+    def shapes(self, spans: int, frames: int) -> Iterable[tuple[int, int]]:
+        return [(1, frames)]  # beside the solver's 36 passes, planning another takes no time
 
     def decode(self, spans: Sequence[Span]) -> list[Tensor]:
         windows = [self._window(span) for span in spans]
