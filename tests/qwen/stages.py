@@ -84,6 +84,10 @@ def tokens_of(chunks):
     return [token for chunk in chunks for token in chunk.meta["tokens"]]
 
 
+def reply_of(chunks):
+    return torch.cat([chunk.tensors["reply"] for chunk in chunks if "reply" in chunk.tensors])
+
+
 def codes_of(chunks):
     return torch.tensor([chunk.meta["codes"] for chunk in chunks]).T
 

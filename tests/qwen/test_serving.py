@@ -25,7 +25,8 @@ def serve(qwen3, holds, *, colocated=False):
     devices = {"devices": 1} if DEVICES else {}
     code2wav |= {"colocateWith": "talker"} if colocated else devices
     manifest = omnimodel(thinker, talker | devices, code2wav, model=str(qwen3.folder))
-    return serving(manifest, env={"HOLDS": str(holds), "OMP_NUM_THREADS": "1"})
+    env = {"HOLDS": str(holds), "OMP_NUM_THREADS": "1", "NVIDIA_TF32_OVERRIDE": "0"}
+    return serving(manifest, env=env)
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from omnistage_runtime import Audio, RequestError
-from omnistage_runtime.engines.qwen_omni import decoding
 from omnistage_runtime.engines.qwen_omni.pages import Pages
 from omnistage_runtime.engines.qwen_omni.thinker import Thinker
 from tests.qwen.stages import (
@@ -15,6 +14,7 @@ from tests.qwen.stages import (
     ask,
     clip,
     picture,
+    reply_of,
     run,
     start,
     stream,
@@ -28,10 +28,6 @@ def written(chunks):
     return "".join(chunk.text for chunk in chunks)
 
 
-def reply_of(chunks):
-    return torch.cat([chunk.tensors["reply"] for chunk in chunks if "reply" in chunk.tensors])
-
-
 async def test_an_answer_in_text_alone_makes_no_tensors(family):
     thinker, said = family.split.thinker, family.said("audio")
     chunks = await run(thinker, *ask(PROMPTS["audio"], wants=frozenset({"text"})))
@@ -40,14 +36,6 @@ async def test_an_answer_in_text_alone_makes_no_tensors(family):
     prompt_tokens = len(thinker.prompter.read(PROMPTS["audio"]).tokens)
     assert chunks[-1].meta["finish_reason"] == "length"
     assert chunks[-1].meta["usage"] == {"prompt_tokens": prompt_tokens, "completion_tokens": TOKENS}
-
-
-async def test_a_prompt_filled_in_pieces_gives_the_same(family, monkeypatch):
-    whole = await run(family.split.thinker, *ask(PROMPTS["conversation"]))
-    monkeypatch.setattr(decoding, "PIECE", 17)
-    pieces = await run(family.split.thinker, *ask(PROMPTS["conversation"]))
-    assert tokens_of(pieces) == tokens_of(whole)
-    torch.testing.assert_close(pieces[0].tensors, whole[0].tensors, atol=1e-4, rtol=0)
 
 
 async def test_a_seed_gives_one_answer_alone_or_in_a_batch(qwen3):

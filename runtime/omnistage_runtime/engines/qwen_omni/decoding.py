@@ -15,8 +15,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -25,9 +24,11 @@ from omnistage_api.engines.qwen import DecoderOptions
 from omnistage_runtime.chunk import Chunk
 from omnistage_runtime.engines.batch import Batch
 from omnistage_runtime.engines.qwen_omni.checkpoint import CheckpointError
+from omnistage_runtime.engines.qwen_omni.filling import Prefix, share_pass, write_pieces
 from omnistage_runtime.engines.qwen_omni.pages import (
     PAGE,
     Pages,
+    padded,
     pages_for,
     shape_for,
     shapes,
@@ -38,27 +39,9 @@ from omnistage_runtime.engines.qwen_omni.tuning import Tuning
 
 logger = logging.getLogger(__name__)
 
-PIECE = 1024
-"""Positions filled between two steps, so that a long prompt does not stall the other rows."""
-
 Advance = Callable[[Tensor], Tensor]
 """Runs the transformer on one new position of each row: (rows, width) in and out."""
-Filling = Generator[None, None, None]
-
-
-@dataclass
-class Prefix:
-    """The transformer's input at the positions before a row's next step."""
-
-    hidden: Tensor
-    positions: Tensor
-    """Shaped (length, 3)."""
-    boosts: Sequence[Tensor] = ()
-    """Shaped like `hidden`, and added after the first layers."""
-    keep: int | None = None
-    """The number of layers after which the state is wanted."""
-    kept: list[Tensor] = field(default_factory=list)
-    """That state, on the host, in pieces."""
+Making = Generator[None, None, Prefix]
 
 
 class Row(ABC):
@@ -85,8 +68,11 @@ class Row(ABC):
     def finished(self) -> bool: ...
 
     @abstractmethod
-    def fill(self, write: Callable[[Prefix], Filling]) -> Filling:
-        """Makes the prefix and writes it. Each `yield` lets the other rows take a step."""
+    def prefix(self) -> Prefix | Making:
+        """If it is slow to make, a generator: each `yield` lets the other rows take a step."""
+
+    def filled(self, prefix: Prefix) -> None:  # noqa: B027
+        """Called once the prefix is in the cache."""
 
     @abstractmethod
     def inputs(self) -> Sequence[Tensor]:
@@ -121,7 +107,8 @@ class Loop:
         """The most positions that one row can have."""
         logger.info("the cache holds %d positions, %d for one request", count * PAGE, self.context)
         self._pages: Pages[Row] = Pages(count)
-        self._fills: dict[Row, Filling] = {}
+        self._fills: dict[Row, Prefix | Making | None] = {}
+        """The rows that hold pages and are not yet in the cache."""
         self._step = tuning.on_device(self.step)
         self.batch = Batch(self._turn)
 
@@ -144,17 +131,15 @@ class Loop:
         return self._model_step(advance, *inputs)
 
     def _turn(self, rows: Sequence[Row]) -> list[Any]:
-        """A step for the rows that are in the cache, and a piece of one fill."""
+        """A step for the rows that are in the cache, and one pass towards filling the others."""
         pages = self._pages
         for row in [row for row in pages.held if row.closed]:
             pages.release(row)
-        results: dict[Row, Any] = {}
         for row in rows:
             self._grow(row)
         self._fills = {row: fill for row, fill in self._fills.items() if row in pages.held}
         self._admit(rows)
-        if filling := next((row for row in rows if row in self._fills), None):
-            results[filling] = self._fill(filling)
+        results = self._fill([row for row in rows if row in self._fills])
 
         ready = [row for row in rows if row in pages.held and row not in self._fills]
         for indexes in share_steps([len(pages.held[row]) for row in ready]):
@@ -172,58 +157,49 @@ class Loop:
 
     def _admit(self, rows: Sequence[Row]) -> None:
         pages = self._pages
-        waiting = [row for row in rows if row not in pages.held]
-        if not waiting or any(row in self._fills for row in rows):
-            return
-        row = waiting[0]
-        while not pages.admit(row, row.length + 1):
-            if len(waiting) < len(rows):
-                return
-            pages.release(next(reversed(pages.held)))  # all holders are waiting for their input
-        self._clear(pages.held[row])
-        self._fills[row] = row.fill(lambda prefix: self._write(prefix, pages.held[row]))
+        for row in [row for row in rows if row not in pages.held]:
+            while not pages.admit(row, row.length + 1):
+                if any(other in pages.held for other in rows):
+                    return
+                pages.release(next(reversed(pages.held)))  # all holders are waiting for their input
+            self._clear(pages.held[row])
+            self._fills[row] = None
 
     def _clear(self, pages: list[int]) -> None:
         """A mask does not hide a NaN that an earlier holder left."""
         if pages:
             self._cache[:, pages] = 0
 
-    def _fill(self, row: Row) -> Exception | None:
+    def _fill(self, rows: Sequence[Row]) -> dict[Row, Any]:
+        """Gives the error of each row whose prefix cannot be made."""
+        errors, made = {}, {}
+        for row in rows[: share_pass([row.length for row in rows])]:
+            try:
+                fill = self._fills[row] = _go_on(self._fills[row] or row.prefix())
+            except Exception as error:
+                self._pages.release(row)
+                errors[row] = error
+                continue
+            if not isinstance(fill, Prefix):
+                break
+            made[row] = fill
+        if due := [row for row in made if not made[row].whole]:
+            tables = [self._pages.held[row] for row in due]
+            write_pieces(self._transformer, self._cache, [made[row] for row in due], tables)
+        for row, prefix in made.items():
+            if prefix.whole:
+                row.filled(prefix)
+                del self._fills[row]
+        return errors
+
+
+def _go_on(fill: Prefix | Making) -> Prefix | Making:
+    if not isinstance(fill, Prefix):
         try:
-            next(self._fills[row])
-        except StopIteration:
-            del self._fills[row]
-        except Exception as error:
-            self._pages.release(row)
-            return error
-        return None
-
-    def _write(self, prefix: Prefix, pages: list[int]) -> Filling:
-        length = len(prefix.hidden)
-        for start in range(0, length, PIECE):
-            if start:
-                yield
-            self._write_piece(prefix, pages, slice(start, min(start + PIECE, length)))
-
-    def _write_piece(self, prefix: Prefix, pages: list[int], piece: slice) -> None:
-        def between(depth: int, hidden: Tensor) -> Tensor:
-            if depth == prefix.keep:
-                prefix.kept.append(hidden[0].cpu())
-            if 0 < depth <= len(prefix.boosts):
-                return hidden + prefix.boosts[depth - 1][piece]
-            return hidden
-
-        device = self._cache.device
-        last = self._transformer.fill(
-            prefix.hidden[None, piece],
-            self._cache,
-            self._transformer.rotation(prefix.positions[None, piece].to(device)),
-            torch.arange(piece.start, piece.stop, device=device)[None],
-            torch.tensor([pages[: pages_for(piece.stop)]], device=device),
-            between,
-        )
-        if prefix.keep == len(self._transformer.layers):
-            prefix.kept.append(last[0].cpu())
+            next(fill)
+        except StopIteration as end:
+            return cast(Prefix, end.value)
+    return fill
 
 
 def _pack(
@@ -232,7 +208,7 @@ def _pack(
     """A step's inputs. Spare rows have the inputs of `like`, and write to page 0."""
     spare, width = shape[0] - len(rows), shape[1]
     places = [[row.length, row.position] for row in rows] + [[0, 0]] * spare
-    table = [pages + pages[:1] * (width - len(pages)) for pages in [*tables, *[[0]] * spare]]
+    table = [padded(pages, width) for pages in [*tables, *[[0]] * spare]]
     inputs = [row.inputs() for row in rows] + [like.inputs()] * spare
     return [torch.tensor(places), torch.tensor(table), *map(torch.stack, zip(*inputs, strict=True))]
 

@@ -21,6 +21,11 @@ def pages_for(positions: int) -> int:
     return -(-positions // PAGE)
 
 
+def padded(pages: list[int], width: int) -> list[int]:
+    """Repeats a row's own first page: a mask would not hide a NaN in another's."""
+    return (pages + pages[:1] * width)[:width]
+
+
 class Pages(Generic[Holder]):
     def __init__(self, count: int) -> None:
         self.held: dict[Holder, list[int]] = {}

@@ -5,7 +5,7 @@ vocoder is colocated, and lost at the same time.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing
 from typing import cast
 
@@ -16,7 +16,8 @@ from omnistage_api.engines.qwen import TALKER, TalkerOptions
 from omnistage_runtime.chunk import Chunk
 from omnistage_runtime.engine import Engine, Request, RequestError
 from omnistage_runtime.engines.qwen_omni.checkpoint import QWEN3, Checkpoint
-from omnistage_runtime.engines.qwen_omni.decoding import Filling, Loop, Prefix, Row
+from omnistage_runtime.engines.qwen_omni.decoding import Loop, Row
+from omnistage_runtime.engines.qwen_omni.filling import Prefix
 from omnistage_runtime.engines.qwen_omni.handover import Opening
 from omnistage_runtime.engines.qwen_omni.prompt import continued
 from omnistage_runtime.engines.qwen_omni.talker_models import (
@@ -83,7 +84,7 @@ class Speech(Row):
         finally:
             self.heard.set()
 
-    def fill(self, write: Callable[[Prefix], Filling]) -> Filling:
+    def prefix(self) -> Prefix:
         model, like = self._model, self._model.head
         opening = {
             key: tensor.to(like) if tensor.is_floating_point() else tensor.to(like.device)
@@ -95,7 +96,7 @@ class Speech(Row):
             frames = torch.stack(self._frames[:-1]).to(like.device)
             hidden = torch.cat([hidden, model.read(text, frames)])
         positions = continued(self._opening["positions"], model.lead_in + self.spoken)
-        yield from write(Prefix(hidden, positions))
+        return Prefix(hidden, positions)
 
     def inputs(self) -> Sequence[Tensor]:
         text = self._row(self.spoken).to(self._model.head.dtype)

@@ -1,7 +1,7 @@
 """The thinker: text, audio and images in; text out, and what the talker needs to say it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Generator, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing, closing
 from functools import partial
 from typing import Any
@@ -17,8 +17,9 @@ from omnistage_runtime.engine import Engine, Request
 from omnistage_runtime.engines.answer import Answer, Sampling, fit
 from omnistage_runtime.engines.params import read_params
 from omnistage_runtime.engines.qwen_omni.checkpoint import Checkpoint
-from omnistage_runtime.engines.qwen_omni.decoding import Advance, Filling, Loop, Prefix, Row
+from omnistage_runtime.engines.qwen_omni.decoding import Advance, Loop, Making, Row
 from omnistage_runtime.engines.qwen_omni.encoders import Encoders
+from omnistage_runtime.engines.qwen_omni.filling import Prefix
 from omnistage_runtime.engines.qwen_omni.handover import Handover
 from omnistage_runtime.engines.qwen_omni.prompt import Prompt, Prompter, continued
 from omnistage_runtime.engines.qwen_omni.transformer import Transformer
@@ -39,7 +40,6 @@ class ThinkerModel:
         self.head = self.embeddings if tied else weights.take("lm_head.weight", *shape)
         self.encoders = Encoders(weights, config, checkpoint.family)
         self.handover = Handover(checkpoint, self.embeddings)
-        self._sample = tuning.compile(sample)
 
     def step(self, advance: Advance, whole: Tensor, real: Tensor) -> Sequence[Tensor]:
         """The next token, and the talker's row for the one that was read."""
@@ -47,10 +47,11 @@ class ThinkerModel:
         embedded = self.embeddings[tokens]
         hidden = advance(embedded)
         logits = functional.linear(hidden, self.head)
-        drawn = self._sample(logits, temperature, top_k, top_p, seeds, steps)
+        # Not compiled: torch 2.11 cannot compile a running sum this wide for several rows.
+        drawn = sample(logits, temperature, top_k, top_p, seeds, steps)
         return drawn, self.handover.row(embedded, hidden)
 
-    def prefix(self, prompt: Prompt, reply: Sequence[int]) -> Generator[None, None, Prefix]:
+    def prefix(self, prompt: Prompt, reply: Sequence[int]) -> Making:
         tokens = torch.cat([prompt.tokens, torch.tensor(reply, dtype=torch.long)])[:-1]
         hidden = self.embeddings[tokens.to(self.embeddings.device)]
         boosts: list[Tensor] = []
@@ -102,12 +103,14 @@ class Thought(Row):
     def finished(self) -> bool:
         return self._answer.finished
 
-    def fill(self, write: Callable[[Prefix], Filling]) -> Filling:
-        handover = self._model.handover
+    def prefix(self) -> Making:
         prefix = yield from self._model.prefix(self._prompt, self._answer.tokens)
         if self._spoken and not self._answer.tokens:
-            prefix.keep = handover.depth
-        yield from write(prefix)
+            prefix.keep = self._model.handover.depth
+        return prefix
+
+    def filled(self, prefix: Prefix) -> None:
+        handover = self._model.handover
         if prefix.kept:
             state, media = torch.cat(prefix.kept), self._prompt.is_medium[:-1, None]
             self._prompt_rows = state.where(media, handover.row(prefix.hidden.cpu(), state))

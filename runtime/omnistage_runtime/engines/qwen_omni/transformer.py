@@ -69,8 +69,8 @@ class Transformer:
         method = choose_method(hidden, len(hidden), stepping=True, kernels=self._kernels)
         hidden = hidden[:, None]
         for layer, pages in zip(self.layers, cache, strict=True):
-            found = attention(layer.heads, project(layer, hidden), pages, placed)
-            hidden = finish(layer, hidden, found, method)
+            found = attention(layer.heads, project(hidden, layer), pages, placed)
+            hidden = finish(hidden, layer, found, method)
         return final_norm(hidden, self.final_norm, self.layers[0].heads.epsilon)[:, 0]
 
     def fill(
@@ -80,29 +80,29 @@ class Transformer:
         rotation: Tensor,
         places: Tensor,
         table: Tensor,
-        between: Callable[[int, Tensor], Tensor],
-    ) -> Tensor:
-        """Many positions of one row: (1, tokens, width) in and out.
+        visit: Callable[[int, Tensor], None],
+    ) -> None:
+        """Caches many positions of each row, given as (rows, tokens, width).
 
-        `between` sees, and may replace, the state after each number of layers but the last.
+        `visit` sees, and may change, the state after each number of layers. The last is normed.
         """
         placed = Placed(rotation, places, table, cache.shape[2], self.layers[0].heads.group)
-        method = choose_method(hidden, hidden.shape[1], stepping=False, kernels=False)
+        method = choose_method(hidden, places.numel(), stepping=False, kernels=False)
         for depth, (layer, pages) in enumerate(zip(self.layers, cache, strict=True)):
-            hidden = between(depth, hidden)
-            found = attend(layer.heads, _project(layer, hidden), pages, placed)
-            hidden = _finish(layer, hidden, found, method)
-        return norm(hidden, self.final_norm, self.layers[0].heads.epsilon)
+            visit(depth, hidden)
+            found = attend(layer.heads, _project(hidden, layer), pages, placed)
+            hidden = _finish(hidden, layer, found, method)
+        visit(len(self.layers), norm(hidden, self.final_norm, self.layers[0].heads.epsilon))
 
 
-def _project(layer: Layer, hidden: Tensor) -> Tensor:
+def _project(hidden: Tensor, layer: Layer) -> Tensor:
     heads = layer.heads
     normed = norm(hidden, layer.attention_norm, heads.epsilon)
     projected = functional.linear(normed, layer.qkv, layer.qkv_bias)
     return projected.view(*hidden.shape[:2], heads.queries + 2 * heads.cached, -1)
 
 
-def _finish(layer: Layer, hidden: Tensor, found: Tensor, method: Method) -> Tensor:
+def _finish(hidden: Tensor, layer: Layer, found: Tensor, method: Method) -> Tensor:
     hidden = hidden + functional.linear(found, layer.output)
     normed = norm(hidden, layer.feed_norm, layer.heads.epsilon)
     return hidden + feed_forward(layer.feed, normed, method)

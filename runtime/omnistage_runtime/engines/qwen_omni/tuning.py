@@ -1,8 +1,10 @@
 """What makes a step fast on CUDA: kernels, compiled parts, and a graph for each shape of input."""
 
+import gc
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from functools import partial
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -20,20 +22,19 @@ class Tuning:
         self.compiled = options.compile and device.type == "cuda"
         interpreted = os.environ.get("TRITON_INTERPRET") == "1"  # how Triton runs on a CPU
         self.kernels = options.triton_kernels and (device.type == "cuda" or interpreted)
-        if device.type == "cuda":
-            # With cuDNN's attention even two identical runs differ, and a replay must not.
-            torch.backends.cuda.enable_cudnn_sdp(False)
 
     def compile(self, function: Function) -> Function:
+        """`function` takes the batch's rows first."""
         if not self.compiled:
             return function
-        options: dict[str, Any] = {"coordinate_descent_tuning": True}
-        compiled = torch.compile(function, fullgraph=True, dynamic=False, options=options)
+        # A search for each kernel's best settings triples the wait, and pays only with one row.
+        compiler = partial(torch.compile, function, fullgraph=True, dynamic=False)
+        many, one = (compiler(options={"coordinate_descent_tuning": on}) for on in (False, True))
 
-        def call(*arguments: object) -> object:
+        def call(rows: Tensor, *others: object) -> object:
             # It compiles for each stack and batch size. torch keeps this setting by thread.
             torch._dynamo.config.recompile_limit = 256
-            return compiled(*arguments)
+            return (one if len(rows) == 1 else many)(rows, *others)
 
         return cast(Function, call)
 
@@ -48,9 +49,12 @@ class Replay:
     """Captures a step at its first call with each shape. The step must be safe to repeat."""
 
     def __init__(self, step: Step, device: torch.device) -> None:
+        gc.collect()  # an earlier engine's graph would spoil a capture during which it was freed
         self._step = step
         self._device = device
         self._pool = torch.cuda.graph_pool_handle()
+        # Graphs that were captured on one stream share a cuBLAS workspace, and either may free it.
+        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
         self._graphs: dict[
             tuple[torch.Size, ...], tuple[torch.cuda.CUDAGraph, list[Tensor], Sequence[Tensor]]
         ] = {}
@@ -70,6 +74,6 @@ class Replay:
     ) -> tuple[torch.cuda.CUDAGraph, list[Tensor], Sequence[Tensor]]:
         self._step(*fixed)  # compiles and tunes, which cannot happen during a capture
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
             outputs = self._step(*fixed)
         return graph, fixed, outputs

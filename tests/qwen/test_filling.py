@@ -1,0 +1,94 @@
+import asyncio
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from omnistage_runtime import Audio, Chunk, Request
+from omnistage_runtime.engines.qwen_omni import decoding, filling
+from tests.qwen.stages import PROMPTS, ask, codes_of, reply_of, run, text, tokens_of, user
+
+PLAIN = Request(id="test")
+UNEQUAL = [PROMPTS["image"], PROMPTS["text"], [user(text("Over a page long. " * 5))]]
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The lengths of the prefixes in each pass."""
+    noted = []
+
+    def noting(transformer, cache, prefixes, tables):
+        noted.append([len(prefix.hidden) for prefix in prefixes])
+        filling.write_pieces(transformer, cache, prefixes, tables)
+
+    monkeypatch.setattr(decoding, "write_pieces", noting)
+    return noted
+
+
+async def think_together(thinker, prompts):
+    """The rows join in one turn, and in order, which `generate` does not promise."""
+
+    async def think(thought):
+        try:
+            return [chunk async for chunk in thinker.loop.batch.run(thought)]
+        finally:
+            thought.close()
+
+    thoughts = [thinker._begin(*ask(prompt)) for prompt in prompts]
+    return await asyncio.gather(*map(think, thoughts), return_exceptions=True)
+
+
+async def test_a_prompt_filled_in_pieces_gives_the_same(family, passes, monkeypatch):
+    whole = await run(family.split.thinker, *ask(PROMPTS["conversation"]))
+    monkeypatch.setattr(filling, "PIECE", 17)
+    pieces = await run(family.split.thinker, *ask(PROMPTS["conversation"]))
+    assert len(passes) > 5
+    assert tokens_of(pieces) == tokens_of(whole)
+    torch.testing.assert_close(pieces[0].tensors, whole[0].tensors, atol=1e-4, rtol=0)
+
+
+async def test_short_prompts_share_a_pass_and_give_the_same(family, passes):
+    thinker, talker = family.split.thinker, family.split.talker
+    thoughts = await think_together(thinker, UNEQUAL)
+    at_once = ([Chunk(tensors=each[0].tensors | {"reply": reply_of(each)})] for each in thoughts)
+    speeches = await asyncio.gather(*(run(talker, PLAIN, each) for each in at_once))
+    assert [len(set(lengths)) for lengths in passes] == [3, 3]
+
+    for prompt, thought, speech in zip(UNEQUAL, thoughts, speeches, strict=True):
+        alone = await run(thinker, *ask(prompt))
+        assert tokens_of(thought) == tokens_of(alone)
+        torch.testing.assert_close(thought[0].tensors, alone[0].tensors, atol=1e-4, rtol=0)
+        assert torch.equal(codes_of(speech), codes_of(await run(talker, PLAIN, alone)))
+
+
+async def test_a_clip_of_nans_does_not_spoil_those_in_its_pass(qwen3, passes):
+    noise = {"type": "audio", "audio": Audio(np.full(96000, np.nan, np.float32), 16000)}
+    _, beside = await think_together(qwen3.split.thinker, [[user(noise)], PROMPTS["text"]])
+    assert list(map(len, passes)) == [2]
+    assert tokens_of(beside) == qwen3.said("text").tokens
+
+
+async def test_a_pass_that_fails_ends_only_the_row_at_fault(qwen3, monkeypatch):
+    def short_of_memory(transformer, cache, prefixes, tables):
+        if any(len(prefix.hidden) > 90 for prefix in prefixes):
+            raise torch.OutOfMemoryError
+        filling.write_pieces(transformer, cache, prefixes, tables)
+
+    monkeypatch.setattr(decoding, "write_pieces", short_of_memory)
+    image, words, long = await think_together(qwen3.split.thinker, UNEQUAL)
+    assert isinstance(long, torch.OutOfMemoryError)
+    assert tokens_of(image) == qwen3.said("image").tokens
+    assert tokens_of(words) == qwen3.said("text").tokens
+
+
+@settings(deadline=None, derandomize=True)
+@given(st.lists(st.integers(1, 2 * filling.PIECE), min_size=1))
+def test_a_pass_takes_the_oldest_and_as_many_more_as_fit(lengths):
+    def size(count):
+        return count * max(lengths[:count])
+
+    count = filling.share_pass(lengths)
+    assert count == 1 or size(count) <= filling.PIECE
+    assert count == len(lengths) or size(count + 1) > filling.PIECE
