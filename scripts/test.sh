@@ -4,6 +4,8 @@
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 trap 'exit 130' INT
+unset PYTHONDONTWRITEBYTECODE # or each of hundreds of processes would compile the project anew
+export OMP_WAIT_POLICY=PASSIVE # or one test's idle torch threads would spin on another's core
 
 run() {
   case $1 in
