@@ -212,6 +212,7 @@ def main() -> None:
         (write_qwen3 if args.small else write_shape)(folder)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             stock = process.submit(time_stock, folder, device).result()
+        print("stock, seconds:", {part: round(s, 2) for part, s in stock.items()}, flush=True)
         with serving(manifest(folder, args), timeout=1800) as server:
             written, spoken = asyncio.run(listen(server.url, args.clients, args.rounds))
     print(card())
