@@ -80,8 +80,8 @@ class Code2Wav(Engine, tasks=CODE2WAV.tasks, params=CODE2WAV.params, resumes=Tru
             yield last
 
     def _stop(self, start: int) -> int:
-        """A chunk is as long as all before it. Any longer, and a listener would run dry unless
-        the frames came over twice as fast as they are played."""
+        """A chunk is as long as all before it. So a listener never runs dry while frames are made
+        at twice the speed of speech, and the first two chunks allow for a slower start."""
         return start + min(max(start, self.first), self.longest)
 
     async def _speak(self, span: Span) -> Chunk:
