@@ -1,14 +1,17 @@
 """A replica's time to Ready from a compile snapshot, against a cold start.
 
-    python -m benchmarks.compile_cache                 # C++ kernels
-    python -m benchmarks.compile_cache --device cuda   # Triton kernels
+    python -m benchmarks.compile_cache                              # C++ kernels
+    python -m benchmarks.compile_cache --device cuda                # Triton kernels
+    python -m benchmarks.compile_cache --device cuda --model qwen   # needs 16 GB
 
-The stage is `transformers-chat` with `compile: true`. Every start has an empty temporary folder, as
-a new pod has. A start that compiles nothing shows how much of the time is only loading.
-The model has SmolLM2-135M's shape and random weights, so nothing is downloaded.
+Every start has an empty temporary folder, as a new pod has. A start that compiles nothing shows how
+much of the time is only loading. The weights are random, so nothing is downloaded. `chat` is
+`transformers-chat` in SmolLM2-135M's shape. `qwen` times Qwen3-Omni's talker at full size, with one
+layer of the thinker before it.
 """
 
 import argparse
+import json
 import statistics
 import tempfile
 from contextlib import redirect_stdout
@@ -18,13 +21,14 @@ from pathlib import Path
 import torch
 import transformers
 
+from benchmarks.qwen_omni import write_shape
 from tests.qwen.checkpoints import TEMPLATE, write_tokenizer
 from tests.serving import omnimodel, serving
 
 TARGET = 0.25
 
 
-def write_model(folder):
+def write_chat(folder):
     config = transformers.LlamaConfig(
         vocab_size=49152,
         hidden_size=576,
@@ -39,40 +43,68 @@ def write_model(folder):
     (folder / "chat_template.jinja").write_text(TEMPLATE)
 
 
-def seconds_to_ready(model, device, volume, *, compiled, expect=""):
-    stage = {"name": "think", "engine": "transformers-chat", "options": {"compile": compiled}}
-    manifest = omnimodel(stage, model=model, cache={"compile": {"hostPath": volume}})
+def chat_stages(compiled):
+    return [{"name": "timed", "engine": "transformers-chat", "options": {"compile": compiled}}]
+
+
+def write_qwen(folder):
+    write_shape(folder)
+    config = json.loads((folder / "config.json").read_text())
+    config["thinker_config"]["text_config"]["num_hidden_layers"] = 1
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def qwen_stages(compiled):
+    plain = {"random_weights": True, "cuda_graphs": False, "triton_kernels": False}
+    decoding = {"context_tokens": 4096, "compile": False}
+    talker = {"cuda_graphs": True, "triton_kernels": compiled, "compile": compiled}
+    return [
+        {"name": "think", "engine": "qwen-omni-thinker", "options": plain | decoding},
+        {"name": "timed", "engine": "qwen-omni-talker", "options": plain | decoding | talker},
+        {"name": "speak", "engine": "qwen-omni-code2wav", "options": plain, "maxConcurrency": 1},
+    ]
+
+
+MODELS = {"chat": (write_chat, chat_stages), "qwen": (write_qwen, qwen_stages)}
+
+
+def seconds_to_ready(model, device, volume, stages, expect=""):
+    manifest = omnimodel(*stages, model=model, cache={"compile": {"hostPath": volume}})
     flags = ["--cpu"] if device == "cpu" else []
     with (
         tempfile.TemporaryDirectory() as temporary,
         redirect_stdout(None),
         serving(manifest, *flags, env={"TMPDIR": temporary}, timeout=1800) as server,
     ):
-        server.wait_for(expect)
+        server.wait_for(f"timed-0 .*{expect}")
         if device != "cpu" and f"computes on 1 {device}" not in server.log:
             raise SystemExit(f"the stage found no {device} device")
-        return float(server.wait_for(r"think-0 *\| ready in ([\d.]+)")[1])
+        return float(server.wait_for(r"timed-0 *\| ready in ([\d.]+)")[1])
 
 
-def three_starts(model, device):
+def three_starts(model, device, stages):
     with tempfile.TemporaryDirectory() as volume:
         start = partial(seconds_to_ready, model, device, volume)
         return (
-            start(compiled=False),
-            start(compiled=True, expect="published the compile"),
-            start(compiled=True, expect="seeded the compile"),
+            start(stages(compiled=False)),
+            start(stages(compiled=True), expect="published the compile"),
+            start(stages(compiled=True), expect="seeded the compile"),
         )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--model", choices=MODELS, default="chat")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
+    if args.model == "qwen" and args.device == "cpu":
+        parser.error("the talker compiles only on a CUDA device")
 
+    write, stages = MODELS[args.model]
     with tempfile.TemporaryDirectory() as model:
-        write_model(Path(model))
-        rounds = [three_starts(model, args.device) for _ in range(args.rounds)]
+        write(Path(model))
+        rounds = [three_starts(model, args.device, stages) for _ in range(args.rounds)]
     plain, cold, seeded = map(statistics.median, zip(*rounds, strict=True))
 
     where = torch.cuda.get_device_name() if args.device == "cuda" else "a CPU"

@@ -9,6 +9,8 @@ import pytest
 from tests.serving import ROOT
 
 L4_SHARED_BYTES = 99 * 1024
+SINE_STACK_BYTES = 32
+"""CUDA's sine sets these aside for very large angles."""
 
 
 @pytest.mark.parametrize(("card", "dtype"), [("90", "bfloat16"), ("89", "float32")])
@@ -24,7 +26,9 @@ def test_every_kernel_compiles_for_an_h100_and_an_l4_and_fits(card, dtype):
         "_gate",
         "_join",
         "_draw",
+        "_snake",
     }
     for name, _, spilled, shared in kernels:
         assert int(shared) <= L4_SHARED_BYTES, name
-        assert dtype == "float32" or not int(spilled), name  # float32 is only for checking
+        allowed = SINE_STACK_BYTES if name == "_snake" else 0
+        assert dtype == "float32" or int(spilled) <= allowed, name  # float32 is only for checking

@@ -80,6 +80,19 @@ def ask(messages, **fields):
     return Request(id="test", messages=messages, **fields), turn
 
 
+async def think_together(thinker, prompts):
+    """The rows join in one turn, and in order, which `generate` does not promise."""
+
+    async def think(thought):
+        try:
+            return [chunk async for chunk in thinker.loop.batch.run(thought)]
+        finally:
+            thought.close()
+
+    thoughts = [thinker._begin(*ask(prompt)) for prompt in prompts]
+    return await asyncio.gather(*map(think, thoughts), return_exceptions=True)
+
+
 def tokens_of(chunks):
     return [token for chunk in chunks for token in chunk.meta["tokens"]]
 

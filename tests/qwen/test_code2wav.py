@@ -4,6 +4,7 @@ import torch
 
 from omnistage_runtime import Chunk, Request
 from omnistage_runtime.engines.qwen_omni.code2wav import Code2Wav
+from omnistage_runtime.engines.qwen_omni.vocoders import _lengths, _rounded
 from tests.qwen.stages import run, start, wave_of
 
 PLAIN = Request(id="test")
@@ -76,11 +77,14 @@ async def test_chunk_lengths_follow_the_options(qwen3):
     assert [chunk.meta["frames"] for chunk in chunks] == [1, 2, 4, 7, 10]
 
 
-async def test_qwen3_convolves_no_shape_that_warm_up_left_out(qwen3):
+async def test_qwen3_meets_no_shape_that_warm_up_left_out(qwen3):
     code2wav, shapes = start(Code2Wav, qwen3.folder, slots=2, chunk_seconds=1), set()
     code2wav.config.devices = 1
-    first = code2wav.vocoder._model.upsample[0][0]
-    first.register_forward_pre_hook(lambda _, inputs: shapes.add(inputs[0].shape))
+
+    def noting(part):
+        return lambda given: shapes.add(given.shape) or part(given)
+
+    code2wav.vocoder._tuned = tuple(map(noting, code2wav.vocoder._tuned))
     await code2wav.warm_up()
     warm, shapes = shapes, set()
     for counts in [(3,), (33,), (40, 40), (9, 22)]:
@@ -88,3 +92,8 @@ async def test_qwen3_convolves_no_shape_that_warm_up_left_out(qwen3):
             *(run(code2wav, PLAIN, frames_of(draw_codes(qwen3, count))) for count in counts)
         )
     assert shapes == warm
+
+
+def test_a_long_chunk_is_padded_by_under_a_quarter_and_adds_few_shapes():
+    assert all(length <= _rounded(length, 8) < 1.25 * length for length in range(32, 2000))
+    assert len(_lengths(2000, 8)) < 30

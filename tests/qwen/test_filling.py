@@ -1,4 +1,5 @@
 import asyncio
+import math
 
 import numpy as np
 import pytest
@@ -7,9 +8,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from omnistage_runtime import Audio, Chunk, Request
-from omnistage_runtime.engines.qwen_omni import decoding, filling
-from tests.qwen.stages import PROMPTS, ask, codes_of, reply_of, run, text, tokens_of, user
+from omnistage_runtime.engines.qwen_omni import filling
+from tests.qwen.stages import (
+    PROMPTS,
+    ask,
+    codes_of,
+    reply_of,
+    run,
+    text,
+    think_together,
+    tokens_of,
+    user,
+)
 
+WRITE = filling.Filler.write
 PLAIN = Request(id="test")
 UNEQUAL = [PROMPTS["image"], PROMPTS["text"], [user(text("Over a page long. " * 5))]]
 
@@ -19,25 +31,12 @@ def passes(monkeypatch):
     """The lengths of the prefixes in each pass."""
     noted = []
 
-    def noting(transformer, cache, prefixes, tables):
+    def noting(filler, prefixes, tables):
         noted.append([len(prefix.hidden) for prefix in prefixes])
-        filling.write_pieces(transformer, cache, prefixes, tables)
+        WRITE(filler, prefixes, tables)
 
-    monkeypatch.setattr(decoding, "write_pieces", noting)
+    monkeypatch.setattr(filling.Filler, "write", noting)
     return noted
-
-
-async def think_together(thinker, prompts):
-    """The rows join in one turn, and in order, which `generate` does not promise."""
-
-    async def think(thought):
-        try:
-            return [chunk async for chunk in thinker.loop.batch.run(thought)]
-        finally:
-            thought.close()
-
-    thoughts = [thinker._begin(*ask(prompt)) for prompt in prompts]
-    return await asyncio.gather(*map(think, thoughts), return_exceptions=True)
 
 
 async def test_a_prompt_filled_in_pieces_gives_the_same(family, passes, monkeypatch):
@@ -71,12 +70,12 @@ async def test_a_clip_of_nans_does_not_spoil_those_in_its_pass(qwen3, passes):
 
 
 async def test_a_pass_that_fails_ends_only_the_row_at_fault(qwen3, monkeypatch):
-    def short_of_memory(transformer, cache, prefixes, tables):
+    def short_of_memory(filler, prefixes, tables):
         if any(len(prefix.hidden) > 90 for prefix in prefixes):
             raise torch.OutOfMemoryError
-        filling.write_pieces(transformer, cache, prefixes, tables)
+        WRITE(filler, prefixes, tables)
 
-    monkeypatch.setattr(decoding, "write_pieces", short_of_memory)
+    monkeypatch.setattr(filling.Filler, "write", short_of_memory)
     image, words, long = await think_together(qwen3.split.thinker, UNEQUAL)
     assert isinstance(long, torch.OutOfMemoryError)
     assert tokens_of(image) == qwen3.said("image").tokens
@@ -87,7 +86,7 @@ async def test_a_pass_that_fails_ends_only_the_row_at_fault(qwen3, monkeypatch):
 @given(st.lists(st.integers(1, 2 * filling.PIECE), min_size=1))
 def test_a_pass_takes_the_oldest_and_as_many_more_as_fit(lengths):
     def size(count):
-        return count * max(lengths[:count])
+        return math.prod(filling.pass_shape(count, max(lengths[:count])))
 
     count = filling.share_pass(lengths)
     assert count == 1 or size(count) <= filling.PIECE

@@ -52,5 +52,7 @@ def test_the_checkpoints_tell_prompts_and_voices_apart(family):
 
 @pytest.mark.skipif(not DEVICES, reason="needs a CUDA device")
 def test_on_a_gpu_the_steps_above_were_graphs(family):
-    assert family.split.thinker.loop._step._graphs
-    assert family.split.talker.loop._step._graphs
+    for loop in (family.split.thinker.loop, family.split.talker.loop):
+        assert loop._step._graphs
+        assert (1, 32) in loop._filler._captured
+    assert all(part._graphs for part in getattr(family.split.code2wav.vocoder, "_tuned", ()))

@@ -13,7 +13,20 @@ from omnistage_runtime import Request
 from omnistage_runtime.engines.qwen_omni import experts, talker, transformer
 from omnistage_runtime.engines.qwen_omni.pages import Pages, shape_for, shapes, share_steps
 from omnistage_runtime.engines.qwen_omni.tuning import Tuning
-from tests.qwen.stages import DEVICES, FRAMES, PROMPTS, ask, codes_of, run, start, tokens_of
+from omnistage_runtime.engines.qwen_omni.vocoders import Span
+from tests.qwen.stages import (
+    DEVICES,
+    FRAMES,
+    PROMPTS,
+    ask,
+    codes_of,
+    run,
+    start,
+    text,
+    think_together,
+    tokens_of,
+    user,
+)
 
 PLAIN = Request(id="test")
 on_cpu = pytest.mark.skipif(DEVICES, reason="a GPU runs the parity tests with real graphs")
@@ -31,7 +44,7 @@ class Recording:
     def __call__(self, *inputs):
         key = tuple(tensor.shape for tensor in inputs)
         if key not in self.graphs:
-            self.graphs[key] = make_fx(self.step)(*inputs)
+            self.graphs[key] = make_fx(lambda *given: self.step(*given))(*inputs)
         self.replays += 1
         return self.graphs[key](*inputs)
 
@@ -49,6 +62,38 @@ async def test_a_recorded_step_serves_later_steps_and_other_requests(family, mon
         (graph,) = loop._step.graphs.values()
         assert loop._step.replays > 10
         assert "lift_fresh" not in graph.code  # a tensor made on the host within the step
+
+
+@on_cpu
+async def test_a_recorded_pass_fills_other_prompts_beside_spare_rows(qwen2_5, monkeypatch):
+    thinker = qwen2_5.split.thinker
+    filler = thinker.loop._filler
+    monkeypatch.setattr(filler, "_replay", Recording(filler._pass))
+    monkeypatch.setattr(filler, "_captured", set())
+    prompts = [[user(text(words))] for words in ("Yes.", "No, not that.", "Why?")]
+    plain = await think_together(thinker, prompts)
+    filler.capture(most_rows=3, most_tokens=20)
+    assert filler._captured == {(1, 32), (2, 32), (4, 32)}
+
+    for found, wanted in zip(await think_together(thinker, prompts), plain, strict=True):
+        assert tokens_of(found) == tokens_of(wanted)
+        torch.testing.assert_close(found[0].tensors, wanted[0].tensors, atol=1e-4, rtol=0)
+    assert (len(filler._replay.graphs), filler._replay.replays) == (3, 4)
+    assert not any("lift_fresh" in graph.code for graph in filler._replay.graphs.values())
+
+
+@on_cpu
+def test_a_recorded_vocoder_serves_other_codes(qwen3, monkeypatch):
+    vocoder = qwen3.split.code2wav.vocoder
+    spans = [Span(torch.randint(64, (stop, 4)), 0, stop, 0, 0) for stop in (3, 7)]
+    plain = [vocoder.decode([span]) for span in spans]
+    monkeypatch.setattr(
+        vocoder, "_tuned", (Recording(vocoder._attend), Recording(vocoder._convolve))
+    )
+    torch.testing.assert_close([vocoder.decode([span]) for span in spans], plain)
+    for part in vocoder._tuned:
+        (graph,) = part.graphs.values()
+        assert "lift_fresh" not in graph.code
 
 
 @on_cpu

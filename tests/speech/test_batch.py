@@ -1,5 +1,7 @@
 import asyncio
 import gc
+import threading
+import time
 import weakref
 from contextlib import suppress
 from dataclasses import dataclass
@@ -88,3 +90,20 @@ async def test_a_failed_request_holds_no_memory_that_the_others_need():
         assert held_rows[0]() is None
     finally:
         gc.enable()
+
+
+async def test_with_a_head_start_chunks_are_sent_while_the_next_step_runs():
+    events, sent = [], threading.Semaphore(0)
+
+    def step(rows):
+        time.sleep(0.01)  # lets go of the GIL, as packing does
+        events.append(f"launched {rows[0].left}")
+        batch.launched.set()
+        assert rows[0].left == 3 or sent.acquire(timeout=30)
+        return [str(rows[0].left)]
+
+    batch = Batch(step, head_start=60)
+    async for chunk in batch.run(Countdown("a", 3)):
+        events.append(f"sent {chunk.text}")
+        sent.release()
+    assert events == ["launched 3", "launched 2", "sent 3", "launched 1", "sent 2", "sent 1"]

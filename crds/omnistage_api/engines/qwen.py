@@ -12,6 +12,11 @@ class QwenOptions(Options):
     """`auto` is bfloat16 on an accelerator and float32 on a CPU."""
     random_weights: bool = False
     """Make up the weights on the device instead of reading them, to measure speed and memory."""
+    cuda_graphs: bool = True
+    """On a CUDA device, replay decoding steps, short prompts and Qwen3-Omni's vocoder as graphs."""
+    triton_kernels: bool = True
+    """On a CUDA device, use Triton kernels for attention, experts, drawing codes and the activation
+    of Qwen3-Omni's vocoder."""
 
 
 class DecoderOptions(QwenOptions):
@@ -19,12 +24,8 @@ class DecoderOptions(QwenOptions):
     """The most positions that one request may fill, prompt and answer together."""
     cache_fraction: float = Field(0.6, gt=0, lt=1)
     """The most that the attention cache takes of the memory that the weights leave free."""
-    cuda_graphs: bool = True
-    """On a CUDA device, replay each decoding step as one graph."""
     compile: bool = True
     """On a CUDA device, compile the layers that a decoding step runs."""
-    triton_kernels: bool = True
-    """On a CUDA device, decode with Triton kernels for attention, experts and drawing codes."""
 
 
 class ThinkerOptions(DecoderOptions):

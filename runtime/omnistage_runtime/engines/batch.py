@@ -5,6 +5,7 @@ so nothing here needs a lock.
 """
 
 import asyncio
+import threading
 import traceback
 from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -30,7 +31,11 @@ class Batch(Generic[R]):
     """`step` gives a result for each row. If it raises it must be safe to call again, because each
     row is then tried alone, and only those at fault fail."""
 
-    def __init__(self, step: Callable[[Sequence[R]], Sequence[Any]]) -> None:
+    def __init__(self, step: Callable[[Sequence[R]], Sequence[Any]], head_start: float = 0) -> None:
+        """The event loop stands still for `head_start` seconds, or until the step sets `launched`.
+        Otherwise sending the last step's chunks would take the GIL, while the device is idle."""
+        self.launched = threading.Event()
+        self._head_start = head_start
         self._step = step
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="batch")
         self._outputs: dict[R, asyncio.Queue[Chunk | Exception | None]] = {}
@@ -55,8 +60,10 @@ class Batch(Generic[R]):
     async def _run_steps(self) -> None:
         loop = asyncio.get_running_loop()
         while rows := list(self._outputs):
-            results = await loop.run_in_executor(self._thread, self._step_or_split, rows)
-            for row, result in zip(rows, results, strict=True):
+            self.launched.clear()
+            results = loop.run_in_executor(self._thread, self._step_or_split, rows)
+            self.launched.wait(self._head_start)
+            for row, result in zip(rows, await results, strict=True):
                 if row in self._outputs:
                     self._hand_out(row, result)
 

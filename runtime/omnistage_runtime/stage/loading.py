@@ -61,6 +61,8 @@ async def load_engine(stage: StageLaunch, config: EngineConfig) -> Engine:
         if isinstance(error, ModuleNotFoundError):
             cause += _cure(stage.engine)
         raise LoadError(f"stage {stage.name} failed to load: {cause}") from error
+    gc.collect()
+    gc.freeze()  # as after the import: compiling leaves as many objects again
     logger.info("stage %s is ready after %.1f s", stage.name, time.monotonic() - started)
     return engine
 

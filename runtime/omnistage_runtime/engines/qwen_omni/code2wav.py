@@ -14,6 +14,7 @@ from omnistage_runtime.chunk import Audio, Chunk
 from omnistage_runtime.engine import Engine, Request
 from omnistage_runtime.engines.batch import Batch
 from omnistage_runtime.engines.qwen_omni.checkpoint import QWEN3, Checkpoint
+from omnistage_runtime.engines.qwen_omni.tuning import Tuning
 from omnistage_runtime.engines.qwen_omni.vocoders import (
     RATE,
     Qwen3Vocoder,
@@ -43,8 +44,11 @@ class Code2Wav(Engine, tasks=CODE2WAV.tasks, params=CODE2WAV.params, resumes=Tru
     def load(self) -> None:
         options = Code2WavOptions(**self.config.options)
         checkpoint = Checkpoint(self.config, options)
-        family = Qwen3Vocoder if checkpoint.family == QWEN3 else Qwen25Vocoder
-        self.vocoder: Vocoder = family(checkpoint)
+        self.vocoder: Vocoder = (
+            Qwen3Vocoder(checkpoint, Tuning(options, checkpoint.device))
+            if checkpoint.family == QWEN3
+            else Qwen25Vocoder(checkpoint)
+        )
         block = self.vocoder.block
         self.first, self.longest = (
             block * max(1, round(seconds * RATE / self.vocoder.frame / block))
@@ -53,11 +57,11 @@ class Code2Wav(Engine, tasks=CODE2WAV.tasks, params=CODE2WAV.params, resumes=Tru
         self.batch = Batch(self._decode)
 
     async def warm_up(self) -> None:
-        """An accelerator plans its convolutions at the first sight of each shape of batch."""
+        """On an accelerator, each shape of batch is planned and captured at its first sight."""
         shapes = self.vocoder.shapes(min(MOST_SPANS, self.config.max_concurrency), self.longest)
-        for count, frames in shapes if self.config.devices else [(1, 1)]:
-            codes = torch.zeros(frames, self.vocoder.groups, dtype=torch.long)
-            span = Span(codes, 0, frames, voice=0, seed=0)
+        for count, frames in shapes if self.config.devices else [(1, range(1))]:
+            codes = torch.zeros(frames.stop, self.vocoder.groups, dtype=torch.long)
+            span = Span(codes, frames.start, frames.stop, voice=0, seed=0)
             await asyncio.gather(*(self._speak(span) for _ in range(count)))
 
     async def generate(

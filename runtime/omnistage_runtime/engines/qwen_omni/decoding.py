@@ -24,7 +24,7 @@ from omnistage_api.engines.qwen import DecoderOptions
 from omnistage_runtime.chunk import Chunk
 from omnistage_runtime.engines.batch import Batch
 from omnistage_runtime.engines.qwen_omni.checkpoint import CheckpointError
-from omnistage_runtime.engines.qwen_omni.filling import Prefix, share_pass, write_pieces
+from omnistage_runtime.engines.qwen_omni.filling import Filler, Prefix, share_pass
 from omnistage_runtime.engines.qwen_omni.pages import (
     PAGE,
     Pages,
@@ -42,6 +42,8 @@ logger = logging.getLogger(__name__)
 Advance = Callable[[Tensor], Tensor]
 """Runs the transformer on one new position of each row: (rows, width) in and out."""
 Making = Generator[None, None, Prefix]
+HEAD_START = 0.002
+"""Seconds in which a step of 32 rows is packed and launched."""
 
 
 class Row(ABC):
@@ -94,8 +96,9 @@ class Loop:
         tuning: Tuning,
         options: DecoderOptions,
         slots: int,
+        depth: int | None = None,
     ) -> None:
-        """`step` takes an `Advance`, and then the rows' inputs."""
+        """`step` takes an `Advance`, and then the rows' inputs. `depth` is the filler's."""
         self._transformer = transformer
         self._model_step = step
         self._tuning = tuning
@@ -110,13 +113,16 @@ class Loop:
         self._fills: dict[Row, Prefix | Making | None] = {}
         """The rows that hold pages and are not yet in the cache."""
         self._step = tuning.on_device(self.step)
-        self.batch = Batch(self._turn)
+        self._filler = Filler(transformer, self._cache, tuning, depth)
+        self.batch = Batch(self._turn, head_start=HEAD_START if tuning.graphs else 0)
 
     async def warm_up(self, row: Row) -> None:
         """Compiles and captures every shape of step, and then runs the row to its end."""
         if self._tuning.graphs or self._tuning.compiled:
             for shape in shapes(self._slots, pages_for(self.context)):
                 await asyncio.to_thread(self._step, *_pack([], [], row, shape))
+        if self._tuning.graphs:
+            await asyncio.to_thread(self._filler.capture, self._slots, self.context)
         with closing(row):
             async for _ in self.batch.run(row):
                 pass
@@ -147,7 +153,9 @@ class Loop:
             tables = [pages.held[row] for row in batch]
             shape = shape_for(len(batch), len(tables[-1]))
             outputs = self._step(*_pack(batch, tables, batch[0], shape))
-            results |= zip(batch, zip(*outputs, strict=True), strict=False)
+            self.batch.launched.set()
+            each = zip(*(output.cpu() for output in outputs), strict=True)
+            results |= zip(batch, each, strict=False)
         return [results.get(row) for row in rows]
 
     def _grow(self, row: Row) -> None:
@@ -185,7 +193,7 @@ class Loop:
             made[row] = fill
         if due := [row for row in made if not made[row].whole]:
             tables = [self._pages.held[row] for row in due]
-            write_pieces(self._transformer, self._cache, [made[row] for row in due], tables)
+            self._filler.write([made[row] for row in due], tables)
         for row, prefix in made.items():
             if prefix.whole:
                 row.filled(prefix)

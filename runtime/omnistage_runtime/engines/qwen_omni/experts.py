@@ -11,7 +11,8 @@ from omnistage_runtime.engines.qwen_omni.checkpoint import Weights
 Method = Literal["kernel", "gathered", "grouped", "looped"]
 """How tokens meet their experts. `kernel` and `gathered` index the weights for each token, which
 suits few tokens. `grouped` and `looped` sort the tokens by expert; `looped` has the host count."""
-FEW_TOKENS = 32
+FEW_TOKENS, MANY_TOKENS = 32, 256
+"""Up to these, `kernel` is faster than `grouped` and than `looped`."""
 
 
 class Dense(NamedTuple):
@@ -63,7 +64,7 @@ def choose_method(like: Tensor, tokens: int, *, stepping: bool, kernels: bool) -
     native = torch.version.hip is None and torch.cuda.get_device_capability()[0] in (9, 10)
     if native and like.dtype == torch.bfloat16 and hasattr(functional, "grouped_mm"):
         return "grouped"
-    return indexed if stepping else "looped"
+    return indexed if stepping or (kernels and tokens <= MANY_TOKENS) else "looped"
 
 
 def feed_forward(block: Dense | Mixture, hidden: Tensor, method: Method) -> Tensor:

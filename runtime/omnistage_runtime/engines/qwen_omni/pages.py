@@ -53,7 +53,7 @@ class Pages(Generic[Holder]):
 
 def shape_for(rows: int, pages: int) -> tuple[int, int]:
     """A step is padded to one of a few shapes, as each needs a graph of its own."""
-    return _power_of_two(rows), _power_of_two(max(pages, FEWEST_PAGES))
+    return power_of_two(rows), power_of_two(max(pages, FEWEST_PAGES))
 
 
 def shapes(most_rows: int, most_pages: int) -> list[tuple[int, int]]:
@@ -83,5 +83,5 @@ def _fits(shape: tuple[int, int]) -> bool:
     return shape[0] == 1 or shape[0] * shape[1] <= MOST_PAGES
 
 
-def _power_of_two(count: int) -> int:
+def power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()

@@ -38,6 +38,9 @@ class Speech(Row):
     ) -> None:
         self._model = model
         self._opening = cast(Opening, {key: first.tensors[key] for key in Opening.__annotations__})
+        self._first_place = len(self._opening["prompt"]) + model.lead_in
+        self._first_position = int(self._opening["positions"][-1, 0]) + model.lead_in + 1
+        self._marks = self._opening["marks"].unbind()
         self._voice = voice
         self._most_frames = most_frames
         self._seed = request.seed
@@ -58,11 +61,11 @@ class Speech(Row):
 
     @property
     def length(self) -> int:
-        return len(self._opening["prompt"]) + self._model.lead_in + self.spoken
+        return self._first_place + self.spoken
 
     @property
     def position(self) -> int:
-        return int(self._opening["positions"][-1, 0]) + self._model.lead_in + self.spoken + 1
+        return self._first_position + self.spoken
 
     @property
     def ended(self) -> bool:
@@ -104,18 +107,19 @@ class Speech(Row):
 
     def accept(self, *outputs: Tensor) -> Chunk | None:
         (frame,) = outputs
-        if (first := int(frame[0])) in self._model.ends:
+        codes = frame.tolist()
+        if codes[0] in self._model.ends:
             self._ended = True
             return None
         self._frames.append(frame)
-        self._seen[first] = True
+        self._seen[codes[0]] = True
         self._ended = self.spoken >= self._most_frames
-        return Chunk(meta={"codes": frame.tolist(), "voice": self._voice, "cut_off": self._ended})
+        return Chunk(meta={"codes": codes, "voice": self._voice, "cut_off": self._ended})
 
     def _row(self, index: int) -> Tensor:
         """The text is followed by its end mark, and then by padding."""
         beyond = index - len(self._text)
-        return self._text[index] if beyond < 0 else self._opening["marks"][min(beyond, 1)]
+        return self._text[index] if beyond < 0 else self._marks[min(beyond, 1)]
 
 
 class Talker(Engine, tasks=TALKER.tasks, params=TALKER.params, resumes=True):

@@ -105,8 +105,7 @@ class Thought(Row):
 
     def prefix(self) -> Making:
         prefix = yield from self._model.prefix(self._prompt, self._answer.tokens)
-        if self._spoken and not self._answer.tokens:
-            prefix.keep = self._model.handover.depth
+        prefix.keep = self._spoken and not self._answer.tokens
         return prefix
 
     def filled(self, prefix: Prefix) -> None:
@@ -156,9 +155,8 @@ class Thinker(Engine, tasks=THINKER.tasks, params=THINKER.params, resumes=True):
         checkpoint = Checkpoint(self.config, options)
         tuning = Tuning(options, checkpoint.device)
         self.model = model = ThinkerModel(checkpoint, tuning)
-        self.loop = Loop(
-            model.transformer, model.step, tuning, options, self.config.max_concurrency
-        )
+        slots, depth = self.config.max_concurrency, model.handover.depth
+        self.loop = Loop(model.transformer, model.step, tuning, options, slots, depth)
         self.prompter = Prompter(checkpoint, options, self.loop.context)
 
     async def warm_up(self) -> None:

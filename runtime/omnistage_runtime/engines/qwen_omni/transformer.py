@@ -87,12 +87,18 @@ class Transformer:
         `visit` sees, and may change, the state after each number of layers. The last is normed.
         """
         placed = Placed(rotation, places, table, cache.shape[2], self.layers[0].heads.group)
-        method = choose_method(hidden, places.numel(), stepping=False, kernels=False)
+        method = self._fill_method(places.numel())
         for depth, (layer, pages) in enumerate(zip(self.layers, cache, strict=True)):
             visit(depth, hidden)
             found = attend(layer.heads, _project(hidden, layer), pages, placed)
             hidden = _finish(hidden, layer, found, method)
         visit(len(self.layers), norm(hidden, self.final_norm, self.layers[0].heads.epsilon))
+
+    def can_capture_fill(self, tokens: int) -> bool:
+        return isinstance(self.layers[0].feed, Dense) or self._fill_method(tokens) != "looped"
+
+    def _fill_method(self, tokens: int) -> Method:
+        return choose_method(self.final_norm, tokens, stepping=False, kernels=self._kernels)
 
 
 def _project(hidden: Tensor, layer: Layer) -> Tensor:

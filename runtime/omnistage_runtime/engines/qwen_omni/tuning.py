@@ -9,17 +9,18 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor
 
-from omnistage_api.engines.qwen import DecoderOptions
+from omnistage_api.engines.qwen import DecoderOptions, QwenOptions
 
 Function = TypeVar("Function", bound=Callable[..., object])
 Step = Callable[..., Sequence[Tensor]]
 
 
 class Tuning:
-    def __init__(self, options: DecoderOptions, device: torch.device) -> None:
+    def __init__(self, options: QwenOptions, device: torch.device) -> None:
         self.device = device
         self.graphs = options.cuda_graphs and device.type == "cuda"
-        self.compiled = options.compile and device.type == "cuda"
+        wanted = isinstance(options, DecoderOptions) and options.compile
+        self.compiled = wanted and device.type == "cuda"
         interpreted = os.environ.get("TRITON_INTERPRET") == "1"  # how Triton runs on a CPU
         self.kernels = options.triton_kernels and (device.type == "cuda" or interpreted)
 
@@ -39,10 +40,10 @@ class Tuning:
         return cast(Function, call)
 
     def on_device(self, step: Step) -> Step:
-        """`step`, taking and giving tensors on the host."""
+        """`step`, taking tensors from anywhere. The next call may overwrite what it gives."""
         if self.graphs:
             return Replay(step, self.device)
-        return lambda *inputs: [out.cpu() for out in step(*(x.to(self.device) for x in inputs))]
+        return lambda *inputs: step(*(tensor.to(self.device) for tensor in inputs))
 
 
 class Replay:
@@ -59,15 +60,15 @@ class Replay:
             tuple[torch.Size, ...], tuple[torch.cuda.CUDAGraph, list[Tensor], Sequence[Tensor]]
         ] = {}
 
-    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         shapes = tuple(tensor.shape for tensor in inputs)
         if shapes not in self._graphs:
-            self._graphs[shapes] = self._capture([tensor.to(self._device) for tensor in inputs])
+            self._graphs[shapes] = self._capture([x.to(self._device, copy=True) for x in inputs])
         graph, fixed, outputs = self._graphs[shapes]
         for place, tensor in zip(fixed, inputs, strict=True):
             place.copy_(tensor, non_blocking=True)
         graph.replay()
-        return [output.cpu() for output in outputs]
+        return outputs
 
     def _capture(
         self, fixed: list[Tensor]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import chain, product
 from typing import Protocol, cast
 
 import torch
@@ -14,10 +14,12 @@ from transformers.models.qwen2_5_omni import modeling_qwen2_5_omni as qwen2_5
 from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as qwen3
 
 from omnistage_runtime.engines.qwen_omni.checkpoint import Checkpoint
+from omnistage_runtime.engines.qwen_omni.tuning import Tuning
+from omnistage_runtime.engines.qwen_omni.waveform import Waveform
 
 RATE = 24_000
-ROUND_TO = 8
-"""Frames are padded to a multiple of this, because cuDNN plans anew for each shape."""
+HISTORY_STEP, WINDOW_STEP = 64, 8
+"""Frames are padded to a multiple of these, as each shape needs a plan and a graph of its own."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Vocoder(Protocol):
     def kind(self, span: Span) -> Hashable:
         """Spans of one kind can share a batch."""
 
-    def shapes(self, spans: int, frames: int) -> Iterable[tuple[int, int]]:
+    def shapes(self, spans: int, frames: int) -> Iterable[tuple[int, range]]:
         """The batches to warm up with, if none has more than so many spans of so many frames."""
 
     def decode(self, spans: Sequence[Span]) -> list[Tensor]: ...
@@ -58,9 +60,12 @@ class Qwen3Vocoder:
 
     block, ahead = 1, 0
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, tuning: Tuning) -> None:
         config = checkpoint.config.code2wav_config
         self._model = checkpoint.weights("code2wav").build(qwen3.Qwen3OmniMoeCode2Wav, config)
+        self._waveform = Waveform(self._model.decoder[1:], tuning.kernels)
+        del self._model.decoder[1:]
+        self._tuned = tuning.on_device(self._attend), tuning.on_device(self._convolve)
         self.groups: int = config.num_quantizers
         self._attended = config.num_hidden_layers * (config.sliding_window - 1)
         # Each convolution sees six steps back; a decoder block has three, dilated by 1, 3 and 9.
@@ -79,43 +84,66 @@ class Qwen3Vocoder:
     def kind(self, span: Span) -> Hashable:
         return None
 
-    def shapes(self, spans: int, frames: int) -> Iterable[tuple[int, int]]:
-        lengths = range(ROUND_TO, self._convolved + frames + ROUND_TO, ROUND_TO)
-        return product(range(1, spans + 1), lengths)
+    def shapes(self, spans: int, frames: int) -> Iterable[tuple[int, range]]:
+        window = self._convolved + frames
+        histories = _lengths(self._attended + window, HISTORY_STEP)
+        ranges = [range(length) for length in _lengths(window, WINDOW_STEP)]
+        ranges += [range(max(0, length - frames), length) for length in histories]
+        return product(range(spans, 0, -1), ranges)
 
     def decode(self, spans: Sequence[Span]) -> list[Tensor]:
-        model = self._model
+        attend, convolve = self._tuned
         firsts = [max(0, span.start - self._convolved) for span in spans]
         histories = [
             span.codes[max(0, first - self._attended) : span.stop]
             for span, first in zip(spans, firsts, strict=True)
         ]
-        codes = _padded(histories).to(model.device).mT + model.code_offset
-        embedded = model.code_embedding(codes).mean(1)
-        states = model.pre_transformer(inputs_embeds=embedded, use_cache=False).last_hidden_state
-        hidden = _padded(
-            [
-                state[: len(history)][first - span.stop :]
-                for state, history, span, first in zip(
-                    states, histories, spans, firsts, strict=True
-                )
-            ]
-        ).mT
-        for block in [*(block for blocks in model.upsample for block in blocks), *model.decoder]:
-            hidden = block(hidden)
-        waves = hidden[:, 0].clamp(-1, 1).float().cpu()
+        (states,) = attend(_padded(histories, HISTORY_STEP))
+        windows = [
+            state[: len(history)][first - span.stop :]
+            for state, history, span, first in zip(states, histories, spans, firsts, strict=True)
+        ]
+        (waves,) = convolve(_padded(windows, WINDOW_STEP))
         return [
             wave[self._samples(span.start - first) : self._samples(span.stop - first)]
-            for wave, span, first in zip(waves, spans, firsts, strict=True)
+            for wave, span, first in zip(waves.cpu(), spans, firsts, strict=True)
         ]
+
+    def _attend(self, codes: Tensor) -> Sequence[Tensor]:
+        model = self._model
+        embedded = model.code_embedding(codes.mT + model.code_offset).mean(1)
+        # transformers would wait for the device to make this mask.
+        mask = codes.new_ones(1, 1, codes.shape[1], codes.shape[1], dtype=torch.bool)
+        masks = {"sliding_attention": mask.tril().triu(1 - model.config.sliding_window)}
+        output = model.pre_transformer(
+            inputs_embeds=embedded, attention_mask=masks, use_cache=False
+        )
+        return (output.last_hidden_state,)
+
+    def _convolve(self, states: Tensor) -> Sequence[Tensor]:
+        hidden = states.mT
+        for block in [*chain(*self._model.upsample), *self._model.decoder]:
+            hidden = block(hidden)
+        return (self._waveform(hidden.mT).clamp(-1, 1).float(),)
 
     def _samples(self, frames: int) -> int:
         return max(0, frames * self.frame - self._short)
 
 
-def _padded(rows: list[Tensor]) -> Tensor:
+def _padded(rows: list[Tensor], step: int) -> Tensor:
     batch = pad_sequence(rows, batch_first=True)
-    return functional.pad(batch, (0, 0, 0, -batch.shape[1] % ROUND_TO))
+    return functional.pad(batch, (0, 0, 0, _rounded(batch.shape[1], step) - batch.shape[1]))
+
+
+def _rounded(length: int, step: int) -> int:
+    """The step grows with the length, so that long chunks add few shapes."""
+    step = max(step, 1 << length.bit_length() >> 3)
+    return length + -length % step
+
+
+def _lengths(longest: int, step: int) -> list[int]:
+    """Longest first, so that the others' graphs fit in its memory."""
+    return sorted({_rounded(length, step) for length in range(1, longest + 1)}, reverse=True)
 
 
 class Qwen25Vocoder:
@@ -143,8 +171,8 @@ class Qwen25Vocoder:
     def kind(self, span: Span) -> Hashable:
         return span.voice, len(self._window(span))
 
-    def shapes(self, spans: int, frames: int) -> Iterable[tuple[int, int]]:
-        return [(1, frames)]  # beside the solver's 36 passes, planning another takes no time
+    def shapes(self, spans: int, frames: int) -> Iterable[tuple[int, range]]:
+        return [(1, range(frames))]  # beside the solver's 36 passes, planning another takes no time
 
     def decode(self, spans: Sequence[Span]) -> list[Tensor]:
         windows = [self._window(span) for span in spans]

@@ -9,9 +9,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-OUTPUTS = 8
-"""Rows of a weight in one program. With so few, even one token fills the device."""
-
 
 @torch.library.custom_op("omnistage::mix", mutates_args=())
 def mix(
@@ -31,13 +28,14 @@ def mix(
         NORMALIZED=normalized,
         num_warps=1,
     )
-    sizes = {"WIDTH": width, "INNER": inner, "CHOSEN": chosen, "OUTPUTS": OUTPUTS}
+    outputs = 2 if len(tokens) == 1 else 8  # of one program: so few that the device is filled
+    sizes = {"WIDTH": width, "INNER": inner, "CHOSEN": chosen, "OUTPUTS": outputs}
     gated = tokens.new_empty(len(tokens), chosen, inner)
-    _gate[len(tokens), chosen, triton.cdiv(inner, OUTPUTS)](
+    _gate[len(tokens), chosen, triton.cdiv(inner, outputs)](
         tokens.contiguous(), experts, gate_up, gated, BLOCK=_block(width), **sizes
     )
     mixed = tokens.new_empty(tokens.shape)
-    _join[len(tokens), triton.cdiv(width, OUTPUTS)](
+    _join[len(tokens), triton.cdiv(width, outputs)](
         gated, experts, shares, down, mixed, BLOCK=_block(inner), **sizes
     )
     return mixed
@@ -68,12 +66,12 @@ def _route(
     scores = scores.to(tl.float32)
     odds = tl.exp(scores - tl.max(scores))
     # A NaN, too, must lead to experts that exist: `_gate` and `_join` read where they are told.
-    left = tl.where(odds >= 0, odds, 0.0)
-    left = tl.where(every < COUNT, left, -1.0)
+    # So the odds are ranked by their bits. ptxas would drop a test such as `odds >= 0`.
+    left = tl.where(every < COUNT, odds.to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1)
     ranks = tl.full([LANES], CHOSEN, tl.int32)
     for rank in tl.static_range(CHOSEN):
         best = every == tl.argmax(left, 0)
-        ranks, left = tl.where(best, rank, ranks), tl.where(best, -1.0, left)
+        ranks, left = tl.where(best, rank, ranks), tl.where(best, -1, left)
     taken = ranks < CHOSEN
     total = tl.sum(tl.where(taken, odds, 0.0) if NORMALIZED else odds)
     tl.store(experts + token * CHOSEN + ranks, every, taken)

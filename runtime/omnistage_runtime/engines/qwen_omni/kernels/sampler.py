@@ -57,7 +57,7 @@ def _draw(
     key = _mix(_mix(_mix(seed >> 32) ^ seed.to(tl.uint32)) + step)
     uniform = ((_mix(key ^ _mix(every)) >> 9).to(tl.float32) + 0.5) / 2**23
     noisy = tl.where(odds > 0, scores - tl.log(-tl.log(uniform)), float("-inf"))
-    tl.store(codes + row, tl.argmax(noisy, 0))
+    tl.store(codes + row, tl.minimum(tl.argmax(noisy, 0), COUNT - 1))  # even among NaNs
 
 
 @triton.jit
