@@ -20,7 +20,8 @@ from omnistage_runtime.engines.qwen_omni.attention import Heads, Placed
 from omnistage_runtime.engines.qwen_omni.kernels.attention import attend
 from omnistage_runtime.engines.qwen_omni.kernels.experts import mix
 from omnistage_runtime.engines.qwen_omni.kernels.sampler import draw
-from omnistage_runtime.engines.qwen_omni.kernels.waveform import snake
+from omnistage_runtime.engines.qwen_omni.kernels.waveform import convolve, snake
+from omnistage_runtime.engines.qwen_omni.waveform import Filter
 
 
 def compile_only(kernel, grid, *arguments, **options):
@@ -50,7 +51,9 @@ def launch_all(dtype):
         mix(empty(2, width), empty(2, 128), *experts, chosen, True)
     for count, top_p in [(2048, 0.8), (3072, 1.0), (8448, 0.8)]:
         draw(empty(2, count), whole(2), whole(2), 0.9, 50, top_p)
-    snake(empty(2, 1920, 96), [empty(96)] * 3, 6)
+    snake(empty(2, 1920, 96), [empty(96)] * 3)
+    for channels in (96, 768):
+        convolve(empty(2, 1920, channels), Filter(empty(channels, 7, channels), 9, 54))
 
 
 if __name__ == "__main__":

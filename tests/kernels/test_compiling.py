@@ -27,6 +27,7 @@ def test_every_kernel_compiles_for_an_h100_and_an_l4_and_fits(card, dtype):
         "_join",
         "_draw",
         "_snake",
+        "_convolve",
     }
     for name, _, spilled, shared in kernels:
         assert int(shared) <= L4_SHARED_BYTES, name

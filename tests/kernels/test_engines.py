@@ -1,9 +1,12 @@
 import asyncio
 
 import pytest
+import torch
 from triton.runtime.jit import KernelInterface
 
 from omnistage_runtime import Request
+from omnistage_runtime.engines.qwen_omni import vocoders
+from omnistage_runtime.engines.qwen_omni.code2wav import Code2Wav
 from omnistage_runtime.engines.qwen_omni.talker import Talker
 from omnistage_runtime.engines.qwen_omni.thinker import Thinker
 from tests.qwen.checkpoints import write_qwen2_5, write_qwen3
@@ -37,3 +40,12 @@ async def test_the_engines_answer_the_same_with_kernels(write, experts, tmp_path
     assert not launched
     assert await answers(tmp_path) == plain
     assert launched == {"_attend", "_merge", "_draw"} | experts
+
+
+def test_the_vocoder_sounds_the_same_with_kernels(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    monkeypatch.setattr(vocoders, "WINDOW_STEP", 1)  # spares the interpreter the padding
+    folder, span = write_qwen3(tmp_path), vocoders.Span(torch.randint(64, (1, 4)), 0, 1, 0, 0)
+    plain, tuned = (start(Code2Wav, folder, triton_kernels=on).vocoder for on in (False, True))
+    assert plain._waveform._convolve is not tuned._waveform._convolve
+    torch.testing.assert_close(tuned.decode([span]), plain.decode([span]), atol=1e-4, rtol=0)

@@ -15,8 +15,8 @@ class QwenOptions(Options):
     cuda_graphs: bool = True
     """On a CUDA device, replay decoding steps, short prompts and Qwen3-Omni's vocoder as graphs."""
     triton_kernels: bool = True
-    """On a CUDA device, use Triton kernels for attention, experts, drawing codes and the activation
-    of Qwen3-Omni's vocoder."""
+    """On a CUDA device, use Triton kernels for attention, experts, drawing codes and Qwen3-Omni's
+    vocoder."""
 
 
 class DecoderOptions(QwenOptions):
