@@ -49,7 +49,8 @@ def snake(hidden: Tensor, values: Snake) -> Tensor:
 
 def convolve(hidden: Tensor, each: Filter) -> Tensor:
     padded = functional.pad(hidden.mT, (each.zeros, 0))
-    return functional.conv1d(padded, each.weight.mT, dilation=each.dilation).mT.contiguous()
+    weight = each.weight.mT.contiguous()  # with the channels last, cuDNN can be very slow
+    return functional.conv1d(padded, weight, dilation=each.dilation).mT.contiguous()
 
 
 class Waveform:
