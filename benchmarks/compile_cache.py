@@ -51,6 +51,7 @@ def write_qwen(folder):
     write_shape(folder)
     config = json.loads((folder / "config.json").read_text())
     config["thinker_config"]["text_config"]["num_hidden_layers"] = 1
+    config["talker_config"]["accept_hidden_layer"] = 1
     (folder / "config.json").write_text(json.dumps(config))
 
 

@@ -127,7 +127,7 @@ def write_qwen3(folder):
     config = transformers.Qwen3OmniMoeConfig(**with_token_ids(shape, ids))
     model = _randomize(transformers.Qwen3OmniMoeForConditionalGeneration(config))
     model.code2wav.decoder[-1].conv.weight.data *= 0.005
-    model.code2wav.decoder[-1].conv.bias.data *= 0
+    model.code2wav.decoder[-1].conv.bias.data *= 0.1
     return _save(model, folder)
 
 

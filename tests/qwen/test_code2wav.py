@@ -80,6 +80,7 @@ async def test_chunk_lengths_follow_the_options(qwen3):
 async def test_qwen3_meets_no_shape_that_warm_up_left_out(qwen3):
     code2wav, shapes = start(Code2Wav, qwen3.folder, slots=2, chunk_seconds=1), set()
     code2wav.config.devices = 1
+    code2wav.vocoder._attended = 60  # so that histories come in two lengths
 
     def noting(part):
         return lambda given: shapes.add(given.shape) or part(given)
@@ -87,7 +88,7 @@ async def test_qwen3_meets_no_shape_that_warm_up_left_out(qwen3):
     code2wav.vocoder._tuned = tuple(map(noting, code2wav.vocoder._tuned))
     await code2wav.warm_up()
     warm, shapes = shapes, set()
-    for counts in [(3,), (33,), (40, 40), (9, 22)]:
+    for counts in [(3,), (33,), (72, 72), (72,), (9, 22)]:
         await asyncio.gather(
             *(run(code2wav, PLAIN, frames_of(draw_codes(qwen3, count))) for count in counts)
         )

@@ -83,11 +83,12 @@ async def test_a_pass_that_fails_ends_only_the_row_at_fault(qwen3, monkeypatch):
 
 
 @settings(deadline=None, derandomize=True)
-@given(st.lists(st.integers(1, 2 * filling.PIECE), min_size=1))
-def test_a_pass_takes_the_oldest_and_as_many_more_as_fit(lengths):
+@given(st.lists(st.integers(1, 2 * filling.PIECE), min_size=1), st.booleans())
+def test_a_pass_takes_the_oldest_and_as_many_more_as_fit(lengths, pads):
     def size(count):
-        return math.prod(filling.pass_shape(count, max(lengths[:count])))
+        shape = count, max(lengths[:count])
+        return math.prod(filling.pass_shape(*shape) if pads else shape)
 
-    count = filling.share_pass(lengths)
+    count = filling.share_pass(lengths, pads)
     assert count == 1 or size(count) <= filling.PIECE
     assert count == len(lengths) or size(count + 1) > filling.PIECE

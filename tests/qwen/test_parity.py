@@ -55,4 +55,10 @@ def test_on_a_gpu_the_steps_above_were_graphs(family):
     for loop in (family.split.thinker.loop, family.split.talker.loop):
         assert loop._step._graphs
         assert (1, 32) in loop._filler._captured
-    assert all(part._graphs for part in getattr(family.split.code2wav.vocoder, "_tuned", ()))
+
+
+@pytest.mark.skipif(not DEVICES, reason="needs a CUDA device")
+def test_on_a_gpu_so_was_the_vocoder_of_qwen3(qwen3):
+    attend, convolve = qwen3.split.code2wav.vocoder._tuned
+    assert attend._graphs
+    assert convolve._graphs

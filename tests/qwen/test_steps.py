@@ -74,6 +74,7 @@ async def test_a_recorded_pass_fills_other_prompts_beside_spare_rows(qwen2_5, mo
     plain = await think_together(thinker, prompts)
     filler.capture(most_rows=3, most_tokens=20)
     assert filler._captured == {(1, 32), (2, 32), (4, 32)}
+    assert not filler.pads
 
     for found, wanted in zip(await think_together(thinker, prompts), plain, strict=True):
         assert tokens_of(found) == tokens_of(wanted)

@@ -1,7 +1,7 @@
 import asyncio
 import gc
+import hashlib
 import threading
-import time
 import weakref
 from contextlib import suppress
 from dataclasses import dataclass
@@ -96,7 +96,7 @@ async def test_with_a_head_start_chunks_are_sent_while_the_next_step_runs():
     events, sent = [], threading.Semaphore(0)
 
     def step(rows):
-        time.sleep(0.01)  # lets go of the GIL, as packing does
+        hashlib.sha256(bytes(2**22))  # lets go of the GIL, as packing does
         events.append(f"launched {rows[0].left}")
         batch.launched.set()
         assert rows[0].left == 3 or sent.acquire(timeout=30)
@@ -107,3 +107,8 @@ async def test_with_a_head_start_chunks_are_sent_while_the_next_step_runs():
         events.append(f"sent {chunk.text}")
         sent.release()
     assert events == ["launched 3", "launched 2", "sent 3", "launched 1", "sent 2", "sent 1"]
+
+
+async def test_a_head_start_ends_with_a_step_that_launches_nothing():
+    batch = Batch(lambda rows: [str(row.left) for row in rows], head_start=3600)
+    assert await read(batch, "a", 2) == "21"

@@ -32,8 +32,9 @@ class Batch(Generic[R]):
     row is then tried alone, and only those at fault fail."""
 
     def __init__(self, step: Callable[[Sequence[R]], Sequence[Any]], head_start: float = 0) -> None:
-        """The event loop stands still for `head_start` seconds, or until the step sets `launched`.
-        Otherwise sending the last step's chunks would take the GIL, while the device is idle."""
+        """The event loop stands still until the step ends or sets `launched`, for `head_start`
+        seconds at most. Sending the last step's chunks would take the GIL while the device idles.
+        """
         self.launched = threading.Event()
         self._head_start = head_start
         self._step = step
@@ -74,6 +75,8 @@ class Batch(Generic[R]):
             if len(rows) == 1:  # Its frames go as text: they hold memory that the others need.
                 error.add_note("".join(traceback.format_tb(error.__traceback__)))
                 return [error.with_traceback(None)]
+        finally:
+            self.launched.set()
         return [self._step_or_split([row])[0] for row in rows]
 
     def _hand_out(self, row: R, result: Any) -> None:

@@ -181,7 +181,7 @@ class Loop:
     def _fill(self, rows: Sequence[Row]) -> dict[Row, Any]:
         """Gives the error of each row whose prefix cannot be made."""
         errors, made = {}, {}
-        for row in rows[: share_pass([row.length for row in rows])]:
+        for row in rows[: share_pass([row.length for row in rows], self._filler.pads)]:
             try:
                 fill = self._fills[row] = _go_on(self._fills[row] or row.prefix())
             except Exception as error:

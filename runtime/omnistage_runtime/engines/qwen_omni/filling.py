@@ -45,10 +45,11 @@ class Prefix:
         return self.written == len(self.hidden)
 
 
-def share_pass(lengths: Sequence[int]) -> int:
+def share_pass(lengths: Sequence[int], pads: bool) -> int:
     """How many of the first prefixes go in one pass."""
     for count in range(1, len(lengths)):
-        if math.prod(pass_shape(count + 1, max(lengths[: count + 1]))) > PIECE:
+        shape = count + 1, max(lengths[: count + 1])
+        if math.prod(pass_shape(*shape) if pads else shape) > PIECE:
             return count
     return len(lengths)
 
@@ -60,7 +61,7 @@ def pass_shape(rows: int, tokens: int) -> tuple[int, int]:
 
 class Filler:
     """Launching a pass takes the host longer than running it takes a GPU. So with graphs on, the
-    first piece of a prompt without images is replayed, as a step is."""
+    first piece of a prompt without boosts is replayed, as a step is."""
 
     def __init__(
         self, transformer: Transformer, cache: Tensor, tuning: Tuning, depth: int | None
@@ -71,6 +72,11 @@ class Filler:
         self._depth = depth
         self._replay = tuning.on_device(self._pass)
         self._captured: set[tuple[int, int]] = set()
+
+    @property
+    def pads(self) -> bool:
+        """Whether even the fullest passes are replayed."""
+        return PIECE in map(math.prod, self._captured)
 
     def capture(self, most_rows: int, most_tokens: int) -> None:
         """Largest first, so that the others fit in its memory. They write to page 0."""

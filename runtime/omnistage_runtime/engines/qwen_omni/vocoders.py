@@ -87,8 +87,8 @@ class Qwen3Vocoder:
     def shapes(self, spans: int, frames: int) -> Iterable[tuple[int, range]]:
         window = self._convolved + frames
         histories = _lengths(self._attended + window, HISTORY_STEP)
-        ranges = [range(length) for length in _lengths(window, WINDOW_STEP)]
-        ranges += [range(max(0, length - frames), length) for length in histories]
+        ranges = [range(max(0, length - frames), length) for length in histories]
+        ranges += [range(length) for length in _lengths(window, WINDOW_STEP)]
         return product(range(spans, 0, -1), ranges)
 
     def decode(self, spans: Sequence[Span]) -> list[Tensor]:
