@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from omnistage_runtime import Audio, Chunk, Engine
+from omnistage_runtime import Audio, Chunk, Engine, RequestError
 
 
 class Encode(Engine):
@@ -13,6 +13,8 @@ class Encode(Engine):
 
     def generate(self, request, inputs):
         for chunk in inputs:
+            if chunk.text == "fail":
+                raise RequestError("this prompt fails")
             for word in chunk.text.split():
                 yield Chunk(text=f"{word} ", tensors={"length": np.full(50_000, len(word))})
 

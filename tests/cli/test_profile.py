@@ -1,6 +1,8 @@
 """`omnistage profile`: what it records and replays. No test looks at how long anything took."""
 
 import json
+import re
+from dataclasses import astuple
 
 import pytest
 import yaml
@@ -12,6 +14,7 @@ from omnistage_cli.profiling.format import read_profile
 from omnistage_cli.profiling.job import job_objects
 from omnistage_cli.profiling.recording import Exchange, Output, Packed, RecordedRun
 from omnistage_cli.profiling.traces import make_trace
+from omnistage_cli.profiling.trials import Replay, Trial, slowdown_in
 from omnistage_operator.names import Owner
 from omnistage_operator.settings import Images
 from tests.cli.profiles import model, omnistage
@@ -38,13 +41,14 @@ def manifest(tmp_path, monkeypatch):
 
 
 def test_a_stage_is_replayed_on_what_the_one_before_it_gave(manifest, tmp_path):
-    (prompts := tmp_path / "prompts.txt").write_text("one three\nseventeen")
+    (prompts := tmp_path / "prompts.txt").write_text("one three\nfail\nseventeen")
     recording, file, log = tmp_path / "inputs", tmp_path / "profile.yaml", tmp_path / "log"
     command = ["profile", manifest, "--load=voice", f"--prompts={prompts}", "--requests=2"]
     command += ["--seconds=0.05", f"--recording={recording}", "-o", file]
     progress = omnistage(*command).stderr
 
     assert "at concurrency 2" in progress
+    assert re.search("is left out: .*this prompt fails", progress)
     profile = read_profile(file)
     encode, voice = profile.stages.values()
     assert (profile.route, profile.pool) == (["encode", "voice"], "cpu")
@@ -92,6 +96,16 @@ def test_a_stage_that_cannot_load_is_named_and_nothing_is_written(tmp_path, monk
 def test_bad_options_are_refused_before_anything_loads(manifest, tmp_path, option, message):
     command = ("profile", manifest, "--load=voice", "-o", tmp_path / "p.yaml", option)
     assert message in omnistage(*command, exit_code=1).stderr
+
+
+def test_a_trial_counts_only_the_steps_that_begin_in_its_window():
+    def replay(start, *times):
+        return Replay(0, start, [Output(time, text=True) for time in times])
+
+    alone = {0: replay(0, 1, 2, 3)}
+    ramping_up, longer_answer = replay(8, 9, 10, 13), replay(10, 12, 15, 18, 21, 99)
+    trial = Trial({"a": 2}, 10, 20, {"a": [ramping_up, longer_answer, replay(21)]})
+    assert astuple(slowdown_in(trial, "a", alone)) == pytest.approx((2, 3, 8 / 3))
 
 
 def exchange(**outputs):

@@ -30,14 +30,19 @@ class Arrivals:
         return itertools.islice(itertools.count(), self.requests)
 
     def poisson(self) -> Iterator[float]:
-        """Yields each request's scheduled time, in seconds since the first request."""
+        """Yields each request's scheduled time, in seconds since the first request.
+
+        The number of requests is fixed, so that a short run has the rate that was asked for. Their
+        times are then sorted uniform ones, and each is drawn as the earliest of those that remain.
+        """
         assert self.rate
-        rng, due = random.Random(self.seed), 0.0
-        for _ in self.indexes():
-            if due >= (self.seconds or math.inf):
-                return
+        count = math.ceil(min(self.requests or math.inf, self.rate * (self.seconds or math.inf)))
+        rng, due, end = random.Random(self.seed), 0.0, count / self.rate
+        end = min(end, self.seconds or end)
+        yield due
+        for remaining in range(count - 1, 0, -1):
+            due += (end - due) * (1 - rng.random() ** (1 / remaining))
             yield due
-            due += rng.expovariate(self.rate)
 
     async def drive(self, send: Send, began: float) -> None:
         async with asyncio.TaskGroup() as tasks:

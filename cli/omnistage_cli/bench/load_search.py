@@ -13,7 +13,8 @@ class LoadSearch:
     """Whether the load counts callers."""
     precision: float
     stride: float = 2
-    """The factor between loads, until one has met the objective and one has missed it."""
+    """The factor between loads, until one has met the objective and one has missed it. After its
+    first use it grows towards 2, in case the start was far off."""
     highest: float = 0
     """The highest load that met the objective."""
     lowest_failed: float = math.inf
@@ -31,6 +32,8 @@ class LoadSearch:
         return middle if middle > low else None
 
     def report(self, load: float, *, met: bool) -> None:
+        if load != self.start:
+            self.stride = min(2, self.stride**2)
         if met:
             self.highest = load
         else:

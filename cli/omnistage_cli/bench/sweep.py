@@ -1,8 +1,7 @@
 """`omnistage bench --sweep`: finds the highest load that a server carries within its objectives."""
 
 import asyncio
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from statistics import median
 
@@ -13,7 +12,7 @@ import typer
 from omnistage_cli.bench.client import connect
 from omnistage_cli.bench.conversation import Conversations
 from omnistage_cli.bench.load_search import LoadSearch
-from omnistage_cli.bench.runner import BenchConfig, run_benchmark
+from omnistage_cli.bench.runner import BenchConfig, BenchResult, run_benchmark
 from omnistage_cli.bench.samples import METRICS, Metric, Sample
 from omnistage_cli.bench.summary import Objectives, misses, with_smooth_audio
 
@@ -72,9 +71,16 @@ def _is_falling_behind(samples: Sequence[Sample]) -> bool:
 
 
 async def sweep(
-    config: BenchConfig, attainment: float, *, stride: float = 2, steps: float = math.inf
+    config: BenchConfig,
+    attainment: float,
+    *,
+    stride: float = 2,
+    go_on: Callable[[BenchResult], bool] = lambda _: True,
 ) -> Sweep:
-    """Starts at the rate or the number of callers in `config`, and prints a line for each step."""
+    """Starts at the rate or the number of callers in `config`, and prints a line for each step.
+
+    `go_on` gets the result of each step, and ends the sweep by returning False.
+    """
     async with connect(config.base_url, config.api_key) as client:
         kind = config.workload(await client.find_model(config.model)).load
     arrivals, objectives = config.arrivals, with_smooth_audio(config.objectives, [kind])
@@ -83,7 +89,7 @@ async def sweep(
     search = LoadSearch(start, not is_rate, PRECISION, stride)
     tried: list[Step] = []
     unit = "requests/s" if is_rate else "callers"
-    while (load := search.next()) is not None and len(tried) < steps:
+    while (load := search.next()) is not None:
         if isinstance(arrivals, Conversations):
             arrivals = replace(arrivals, callers=int(load))
         else:
@@ -103,5 +109,7 @@ async def sweep(
         notes += [*dict.fromkeys(s.error for s in result.samples if s.error is not None)][:1]
         verdict = "met" if step.met else "missed"
         typer.echo(f"{load:.4g} {unit}: {verdict}. {', '.join(notes)}", err=True)
-    complete = load is None and any(not step.met for step in tried)
+        if not go_on(result):
+            break
+    complete = search.next() is None and any(not step.met for step in tried)
     return Sweep(unit, search.highest, complete, objectives, tried)

@@ -4,7 +4,7 @@ import asyncio
 import faulthandler
 import tempfile
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
@@ -37,22 +37,37 @@ from omnistage_runtime.transport.endpoint import Endpoint
 
 REQUEST_SECONDS = 1800
 SAMPLE_RATE = 24_000
+MAX_FAILURES = 3
+"""The recording is given up when its failures outnumber its successes by this many."""
+
+Ask = Callable[[int, int], AsyncIterator[Sample]]
+"""Sends the request or conversation with this number, for this many turns."""
 
 
 async def record(order: Order, engines: Sequence[Engine]) -> Recording:
+    """A request that fails is left out with its whole conversation, and another takes its place."""
     runs: dict[str, list[RecordedRun]] = {}
     exchanges: list[Exchange] = []
+    failures, wanted = 0, order.requests + 1  # The first is the warm-up.
     async with (
-        _serving(order, [tapped(engine, runs) for engine in engines]) as (url, folder),
+        serving(order, [tapped(engine, runs) for engine in engines]) as (url, folder),
         connect(url, None) as client,
     ):
-        async for sample in _requests(order, client, folder):
-            if sample is not None:
-                if sample.error is not None:
-                    raise ProfileError(f"a {order.load.type} request failed: {sample.error}")
-                exchanges.append(_exchange(dict(runs), sample))
-                log("profile", f"recorded request {len(exchanges)} of {order.requests + 1}")
+        ask = await _prepare(order, client, folder)
+        while (kept := len(exchanges)) < wanted:
             runs.clear()
+            async for sample in ask(kept + failures - 1, order.load.turns if kept else 1):
+                if sample.error is None:
+                    exchanges.append(_exchange(dict(runs), sample))
+                    runs.clear()
+                    log("profile", f"recorded request {len(exchanges)} of {wanted}")
+                    continue
+                del exchanges[kept:]
+                failures += 1
+                if failures >= MAX_FAILURES + kept // order.load.turns:
+                    kind = order.load.type
+                    raise ProfileError(f"{failures} {kind} requests failed: {sample.error}")
+                log("profile", f"a request failed, and is left out: {sample.error}")
     name = order.manifest["metadata"]["name"]
     return Recording(name, order.checkpoints, order.load, exchanges[0], exchanges[1:])
 
@@ -63,8 +78,7 @@ def _exchange(runs: dict[str, list[RecordedRun]], sample: Sample) -> Exchange:
     return Exchange(runs, max(0, sample.latency - span))
 
 
-async def _requests(order: Order, client: ApiClient, folder: Path) -> AsyncIterator[Sample | None]:
-    """Yields None once it is prepared, then the warm-up request, and then the others."""
+async def _prepare(order: Order, client: ApiClient, folder: Path) -> Ask:
     load, audio = order.load, None
     if order.audio is not None:
         (audio := folder / f"audio.{order.audio_format}").write_bytes(order.audio)
@@ -74,22 +88,21 @@ async def _requests(order: Order, client: ApiClient, folder: Path) -> AsyncItera
     workload = Workload(load.type, model, load.fields, question, SAMPLE_RATE, REQUEST_SECONDS)
     if not converses:
         prompts = order.prompts or inputs.default_prompts(load.type)
-        yield None
-        for number in range(-1, order.requests):
+
+        async def ask(number: int, turns: int) -> AsyncIterator[Sample]:
             yield await measure(client, workload, prompts[number % len(prompts)], time.monotonic())
-        return
+
+        return ask
     system = await fit_system_prompt(client, workload, load.system_tokens)
     speech = await find_speech(client, workload, audio, order.prompts)
     rng = np.random.default_rng(0)
-    yield None
-    for turns in [1, *[load.turns] * (order.requests // load.turns)]:
-        questions = [speech.question(rng) for _ in range(turns)]
-        async for sample in converse(client, workload, system.messages, questions):
-            yield sample
+    return lambda _, turns: converse(
+        client, workload, system.messages, [speech.question(rng) for _ in range(turns)]
+    )
 
 
 @asynccontextmanager
-async def _serving(order: Order, engines: list[Engine]) -> AsyncIterator[tuple[str, Path]]:
+async def serving(order: Order, engines: list[Engine]) -> AsyncIterator[tuple[str, Path]]:
     """Runs a master as a child, and the replica in this process. Yields a URL and a folder."""
     folder = Folder(Path(tempfile.mkdtemp(prefix="omnistage-")))
     model, settings = parse_model(order.manifest), Settings(port=0, has_store=False)

@@ -22,8 +22,6 @@ from omnistage_cli.local.process_specs import wanted_devices
 from omnistage_cli.manifests import choose_model, read_manifests
 from omnistage_cli.printing import as_yaml
 from omnistage_cli.profiling.format import CPU, Load, ProfileError
-from omnistage_cli.profiling.layout import devices_of, launch_of
-from omnistage_cli.profiling.order import Order
 from omnistage_cli.profiling.recording import read_recording
 
 DEFAULT_REQUESTS, DEFAULT_TURNS, DEFAULT_SYSTEM_TOKENS = 14, 5, 2000
@@ -96,14 +94,9 @@ def profile(
         raise typer.BadParameter(f"--output {output} is also an input")
     chosen = choose_model(read_manifests([file]), file, model)
     measured = _load(load, field or [], prompts, audio, turns, system_tokens)
-    checkpoints = {
-        each.name: f"{each.engine} {each.model}@{each.model_revision or 'main'}"
-        for unit in units.units(chosen.spec)
-        for each in unit.stages
-    }
     recorded = None
     if recording and recording.exists():
-        recorded = read_recording(recording, chosen.metadata.name, checkpoints, measured)
+        recorded = read_recording(recording, chosen, measured)
     names = _stages(chosen, stage or [], has_recording=recorded is not None)
     kubectl = Kubectl(kubeconfig, context, namespace)
     if pool:
@@ -111,14 +104,12 @@ def profile(
         available = 64 if found.resource_name or found.device_class_name else 0
     else:
         available = _local_accelerators(chosen, as_pool, cpu=cpu)
-    where = pool or as_pool or CPU
-    devices = {name: min(available, devices_of(chosen.spec, name, where)) for name in names}
-    order = Order(
-        manifest=run.in_one_unit(chosen, names, where, max(devices.values()), local=not pool),
-        stages=[launch_of(chosen.spec, name, where) for name in names],
-        devices=devices,
-        pool=where,
-        checkpoints=checkpoints,
+    order = run.make_order(
+        chosen,
+        names,
+        pool or as_pool or CPU,
+        available,
+        local=not pool,
         load=measured,
         prompts=inputs.read_prompts(prompts) if prompts else [],
         audio=audio.read_bytes() if audio else None,

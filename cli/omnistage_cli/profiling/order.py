@@ -18,13 +18,13 @@ class Order(Struct, frozen=True, kw_only=True):
     checkpoints: dict[str, str]
     load: Load
     prompts: list[str]
-    audio: bytes | None
-    audio_format: str
+    audio: bytes | None = None
+    audio_format: str = ""
     requests: int
     seconds: float
     """The shortest time for which a concurrency level is measured."""
-    recording: Recording | None
-    keep_recording: bool
+    recording: Recording | None = None
+    keep_recording: bool = False
 
 
 class Outcome(Struct, frozen=True, kw_only=True):

@@ -6,7 +6,9 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from omnistage_api import units
 from omnistage_api.graph import Kind, Task
+from omnistage_api.resources import OmniModel
 from omnistage_cli.profiling.format import Load, ProfileError
 
 
@@ -18,7 +20,7 @@ class Packed(Struct, frozen=True):
     source: str = ""
 
 
-class Output(Struct, frozen=True):
+class Output(Struct, frozen=True, gc=False):
     """A chunk that a stage gave, or the end of its run."""
 
     time: float
@@ -57,14 +59,23 @@ class Recording(Struct, frozen=True):
     """A conversation's turns follow one another."""
 
 
-def read_recording(path: Path, model: str, checkpoints: dict[str, str], load: Load) -> Recording:
+def checkpoints_of(model: OmniModel) -> dict[str, str]:
+    return {
+        each.name: f"{each.engine} {each.model}@{each.model_revision or 'main'}"
+        for unit in units.units(model.spec)
+        for each in unit.stages
+    }
+
+
+def read_recording(path: Path, model: OmniModel, load: Load) -> Recording:
+    checkpoints = checkpoints_of(model)
     try:
         recording = msgspec.msgpack.decode(path.read_bytes(), type=Recording)
     except OSError as error:
         raise ProfileError(f"{path}: {error.strerror}") from error
     except msgspec.DecodeError as error:
         raise ProfileError(f"{path} is not a recording of this release: {error}") from error
-    pairs = [("model", recording.model, model), ("load", recording.load, load)]
+    pairs = [("model", recording.model, model.metadata.name), ("load", recording.load, load)]
     pairs += [(f"stage {n}", recording.checkpoints.get(n), c) for n, c in checkpoints.items()]
     for what, had, wanted in pairs:
         if had != wanted:

@@ -6,9 +6,10 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import msgspec
 import typer
@@ -22,13 +23,35 @@ from omnistage_cli.local.process_specs import Folder, Settings
 from omnistage_cli.local.processes import process_group
 from omnistage_cli.profiling.format import ProfileError
 from omnistage_cli.profiling.job import running_job
-from omnistage_cli.profiling.layout import Object, regroup, unit_of
+from omnistage_cli.profiling.layout import Object, devices_of, launch_of, regroup, unit_of
 from omnistage_cli.profiling.order import Order, Outcome
+from omnistage_cli.profiling.recording import checkpoints_of
 
 _WORKER = ("-P", "-m", "omnistage_cli.profiling.worker")
 
 
-def in_one_unit(
+def make_order(
+    model: OmniModel,
+    names: Sequence[str],
+    pool: str,
+    accelerators: int,
+    *,
+    local: bool,
+    **rest: Any,
+) -> Order:
+    """Orders a profile of these stages. `rest` has the other fields of `Order`."""
+    devices = {name: min(accelerators, devices_of(model.spec, name, pool)) for name in names}
+    return Order(
+        manifest=_in_one_unit(model, names, pool, max(devices.values()), local=local),
+        stages=[launch_of(model.spec, name, pool) for name in names],
+        devices=devices,
+        pool=pool,
+        checkpoints=checkpoints_of(model),
+        **rest,
+    )
+
+
+def _in_one_unit(
     model: OmniModel, names: Sequence[str], pool: str, devices: int, *, local: bool
 ) -> Object:
     """The model with the stages to measure in one process, behind a master that keeps nothing."""
@@ -52,17 +75,25 @@ def in_one_unit(
 
 
 def run_locally(order: Order, import_paths: Sequence[Path], cores: int | None) -> Outcome:
-    model, folder = parse_model(order.manifest), Folder(Path(tempfile.mkdtemp(prefix="omnistage-")))
-    settings, host = Settings(import_paths=tuple(import_paths)), order.stages[0].name
-    with process_group(folder.path) as group:
-        replicas = process_specs.replicas(model, settings, folder, 0)
-        env = next(dict(each.env) for each in replicas if each.name == f"{host}-0")
-        env["TMPDIR"] = str(folder.path)
+    with like_a_replica(order, import_paths) as (env, group):
         if cores:
             env["OMP_NUM_THREADS"] = str(cores)
             if hasattr(os, "sched_setaffinity"):
                 os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
         return _run([sys.executable, *_WORKER], order, env, group)
+
+
+@contextmanager
+def like_a_replica(
+    order: Order, import_paths: Sequence[Path]
+) -> Iterator[tuple[dict[str, str], int]]:
+    """Yields the environment and the process group that `omnistage run` would give the stages."""
+    model, folder = parse_model(order.manifest), Folder(Path(tempfile.mkdtemp(prefix="omnistage-")))
+    settings, host = Settings(import_paths=tuple(import_paths)), order.stages[0].name
+    with process_group(folder.path) as group:
+        replicas = process_specs.replicas(model, settings, folder, 0)
+        env = next(dict(each.env) for each in replicas if each.name == f"{host}-0")
+        yield env | {"TMPDIR": str(folder.path)}, group
 
 
 def run_on_pool(order: Order, kubectl: Kubectl, image: str | None) -> Outcome:

@@ -96,8 +96,10 @@ def tapped(engine: Engine, runs: dict[str, list[RecordedRun]]) -> Engine:
     return tap
 
 
-async def replay(engine: Engine, runs: Sequence[RecordedRun], tenant: str) -> list[Output]:
-    """Gives the engine all of its input at once. The outputs' times count from the start.
+async def replay(
+    engine: Engine, runs: Sequence[RecordedRun], tenant: str, outputs: list[Output]
+) -> None:
+    """Gives the engine all of its input at once, and adds to `outputs` as they come.
 
     Engines keep each tenant's caches apart, so a new `tenant` makes a repeated request do all of
     its work again.
@@ -107,7 +109,6 @@ async def replay(engine: Engine, runs: Sequence[RecordedRun], tenant: str) -> li
         for packed in run.inputs:
             yield unpack_chunk(_restore(packed), packed.source)
 
-    began, outputs = time.monotonic(), []
     for run in runs:
         messages, params = unpack_context(_restore(run.context))
         request = Request(
@@ -121,6 +122,6 @@ async def replay(engine: Engine, runs: Sequence[RecordedRun], tenant: str) -> li
             input_waiting=lambda: True,
         )
         async with aclosing(_payloads(engine, request, inputs(run))) as payloads:
-            outputs += [_output(payload, {}) async for payload in payloads]
+            async for payload in payloads:
+                outputs.append(_output(payload, {}))
         outputs.append(Output(time.monotonic()))
-    return [Output(each.time - began, each.text, each.audio) for each in outputs]

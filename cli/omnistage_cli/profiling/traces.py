@@ -26,13 +26,14 @@ def outputs_of(exchange: Exchange, stage: str) -> list[Output]:
 
 
 def make_trace(
-    exchange: Exchange, stage: str, parents: Parents, replayed: Sequence[Output]
+    exchange: Exchange, stage: str, parents: Parents, replayed: Sequence[Output], start: float = 0
 ) -> Trace:
+    """`start` is when the replay began."""
     outputs = outputs_of(exchange, stage)
     if not outputs:  # The master skipped the stage for this request.
         return Trace(seconds=[0], given=[1])
     times = _replayed_times(outputs, replayed)
-    work = np.diff([0, *times]).tolist()
+    work = np.diff([start, *times]).tolist()
     ends = _step_ends(exchange, stage, parents)
     steps = [slice(start, end) for start, end in pairwise([0, *ends])]
     needs = {}
@@ -63,12 +64,13 @@ def _replayed_times(outputs: Sequence[Output], replayed: Sequence[Output]) -> li
     times = [output.time for output in replayed]
     if len(times) == len(outputs):
         return times
+    wanted, known = positions(outputs), positions(replayed)
+    return [float(time) for time in np.interp(wanted / wanted[-1], known / known[-1], times)]
 
-    def progress(chunks: Sequence[Output]) -> np.ndarray:
-        sizes = np.cumsum([chunk.audio + 1e-6 for chunk in chunks])
-        return np.asarray(sizes / sizes[-1])
 
-    return [float(time) for time in np.interp(progress(outputs), progress(replayed), times)]
+def positions(outputs: Sequence[Output]) -> np.ndarray:
+    """How far a run has got with each output: in seconds of audio if it has any, else in chunks."""
+    return np.cumsum([output.audio + 1e-6 for output in outputs])
 
 
 def _needs(exchange: Exchange, stage: str, parent: str, work: Sequence[float]) -> list[int]:

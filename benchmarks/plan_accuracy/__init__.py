@@ -1,0 +1,1 @@
+"""Checks the predictions of `omnistage plan` against a real sweep. See docs/planning.md."""
