@@ -188,6 +188,21 @@ def test_dropped_settings_are_noted_on_stderr_and_in_comments(run, text, note):
     assert note in " ".join(comments)
 
 
+@pytest.mark.parametrize(
+    ("file", "pipeline", "model", "example"),
+    [
+        ("my.yaml", None, "Qwen/Qwen3-TTS-12Hz-0.6B-Base", "qwen3-tts-cloning"),
+        ("qwen3_tts.yaml", None, "/models/ours", "qwen3-tts"),
+        ("my.yaml", "qwen3_tts", "/models/ours", "qwen3-tts"),
+        ("my.yaml", None, "/models/ours", None),
+    ],
+)
+def test_qwen3_tts_is_pointed_to_its_own_engines(tmp_path, file, pipeline, model, example):
+    (path := tmp_path / file).write_text(BASE + (f"pipeline: {pipeline}" if pipeline else ""))
+    notes = CliRunner().invoke(app, ["import", str(path), f"--model={model}"]).stderr
+    assert f"examples/{example}.yaml" in notes if example else "qwen-tts-talker" not in notes
+
+
 def test_strings_stay_strings_for_kubectl(run):
     result = run("stages: [{stage_id: 0, env: {A: 'y', B: '1e3', C: 4194304, D: 9.0}}]")
     assert [v["value"] for v in stages_of(result)[0]["env"]] == ["y", "1e3", "4194304", "9.0"]

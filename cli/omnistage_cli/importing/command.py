@@ -12,7 +12,7 @@ from omnistage_api.resources import API_VERSION
 from omnistage_api.validation import parse_model
 from omnistage_cli.documents import ManifestError
 from omnistage_cli.importing.conversion import PLATFORMS, Conversion, ImportOptions
-from omnistage_cli.importing.deploy_file import read_deploy_file
+from omnistage_cli.importing.deploy_file import Entry, read_deploy_file
 from omnistage_cli.printing import as_yaml
 
 CHART_PLATFORMS = {"h100": "cuda", "l4": "cuda", "ascend": "npu"}
@@ -57,19 +57,21 @@ def import_deploy_file(
         raise ManifestError(f"{file}: its OmniModel would not be valid:\n{error}") from error
     except ValueError as error:
         raise ManifestError(f"{file}: {error}") from error
-    for note in map(_printable, [*conversion.notes, *_own_engine_notes(model)]):
+    for note in map(_printable, [*conversion.notes, *_own_engine_notes(model, file, deploy)]):
         typer.secho(f"note: {note}", fg="yellow", err=True)
         typer.echo(textwrap.fill(note, 100, initial_indent="# ", subsequent_indent="#   "))
     typer.echo(as_yaml([manifest]), nl=False)
 
 
-def _own_engine_notes(model: str) -> list[str]:
-    """A deploy file does not say which model it is for, so this goes by the checkpoint's name."""
-    if not re.search(r"qwen3[-_]?tts", model.lower()):
+def _own_engine_notes(model: str, file: Path, deploy: Entry) -> list[str]:
+    """Few deploy files name their pipeline, so the file's and the checkpoint's names count too."""
+    names = [deploy["pipeline"]] if deploy.get("pipeline") else [model, file.name]
+    if not any(re.search(r"qwen3[-_]?tts", name.lower()) for name in names):
         return []
+    example = "qwen3-tts-cloning" if model.lower().rstrip("/").endswith("base") else "qwen3-tts"
     return [
         "Qwen3-TTS also runs on the engines qwen-tts-talker and qwen-tts-code2wav, whose speech "
-        "outlives a lost replica. See examples/qwen3-tts.yaml."
+        f"outlives a lost replica. See examples/{example}.yaml."
     ]
 
 
