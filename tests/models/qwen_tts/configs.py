@@ -39,11 +39,12 @@ UPSAMPLING = {"upsample_rates": [8, 5, 4, 3], "upsampling_ratios": [2, 2], "code
 PUBLISHED = {
     "groups": 16,
     "text": {"text_vocab_size": 151936, "text_hidden_size": 2048, **mrope(24, 20, 20)},
-    "predictor": transformer(1024, 3072, 5, 16, 8, 128),
+    "predictor": transformer(1024, 3072, 5, 16, 8, 128) | {"max_position_embeddings": 65536},
     "speaker_encoder": {},
     "encoder": {"num_quantizers": 32},  # Mimi's defaults
     "decoder": transformer(512, 1024, 8, 16, 16, 64, 1e4, 1e-5)
-    | {"codebook_dim": 512, "latent_dim": 1024, "decoder_dim": 1536, "sliding_window": 72},
+    | {"codebook_dim": 512, "latent_dim": 1024, "decoder_dim": 1536, "sliding_window": 72}
+    | {"max_position_embeddings": 8000},
 }
 SMALL = {
     "groups": 4,

@@ -5,8 +5,11 @@ import asyncio
 import numpy as np
 import pytest
 
+from omnistage_api.engines.qwen_tts import TtsTalkerOptions
 from omnistage_runtime import Chunk, Request, RequestError
+from omnistage_runtime.engines.tts.phrases import phrases
 from omnistage_runtime.engines.tts.qwen import passages
+from omnistage_runtime.engines.tts.qwen.params import VoiceParams
 from omnistage_runtime.engines.tts.qwen.prompt import PromptBuilder
 from tests.models.qwen_tts.cases import CLIP, TEXT
 from tests.models.qwen_tts.configs import CODES
@@ -113,6 +116,28 @@ async def test_a_failed_earlier_stage_fails_the_speech(pairs):
 async def test_the_talker_is_given_words_to_say(pairs, prompts, language, text, said):
     await pairs["custom"].talk(text, {"language": language})
     assert "".join(text for _, text in prompts) == said
+
+
+@pytest.mark.parametrize("middle", ["Kubernetes", "2024", "句子"])
+@pytest.mark.parametrize("language", [None, "zh"])
+def test_a_cut_between_phrases_adds_no_space_to_a_text_without_any(middle, language):
+    text = "很" * 46 + middle + "很好。"
+    words = list(passages.join_phrases(phrases([text], language)))
+    assert (len(words), "".join(each.text for each in words)) == (2, text)
+
+
+def test_a_passage_of_digits_is_short_enough_to_be_said():
+    """A digit can take half a second."""
+    digits = 0
+    while not passages.ends_passage(passages.Words("", False), passages.width("7" * digits), 500):
+        digits += 1
+    assert digits * 0.5 < TtsTalkerOptions().max_frames / 12.5
+
+
+def test_a_transcript_is_read_as_one_line():
+    assert (
+        VoiceParams(voice="", ref_text="One\r\ntwo\u00a0 three.\r\n").ref_text == "One two three."
+    )
 
 
 def test_a_sentence_without_end_is_cut_too():

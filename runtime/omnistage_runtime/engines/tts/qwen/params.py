@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from pydantic import Field, InstanceOf
+from pydantic import Field, InstanceOf, field_validator
 
 from omnistage_runtime import Audio, RequestError
 from omnistage_runtime.engines.tts.qwen.checkpoint import TalkerConfig
@@ -46,6 +46,12 @@ class VoiceParams(SpeedParams, frozen=True):
     ref_text: str = Field("", max_length=4096)
     """The clip's words. Without them, only the clip's timbre is cloned."""
 
+    @field_validator("ref_text")
+    @classmethod
+    def _unwrap(cls, words: str) -> str:
+        """The line breaks of a transcript's file are not pauses in the clip."""
+        return " ".join(words.split())
+
 
 def voice_names(config: TalkerConfig, default: str | None) -> list[str]:
     """The checkpoint's voices, with the default first."""
@@ -65,12 +71,13 @@ def speaker_code(config: TalkerConfig, voice: str) -> int | None:
 
 def find_language(config: TalkerConfig, language: str) -> Language:
     """Takes a name such as `German`, or a tag such as `en-GB`."""
-    wanted = language.strip().lower().replace("_", "-") or AUTO.name
+    wanted = language.strip().lower() or AUTO.name
     if wanted == AUTO.name or wanted in config.codec_language_id:
         return Language(wanted, LANGUAGE_TAGS.get(wanted))
     known = {tag: name for name, tag in LANGUAGE_TAGS.items() if name in config.codec_language_id}
-    if name := known.get(wanted.partition("-")[0]):
-        return Language(name, wanted)
+    tag = wanted.replace("_", "-")
+    if name := known.get(tag.partition("-")[0]):
+        return Language(name, tag)
     raise RequestError(
         f"the languages are auto, {', '.join(sorted(known))}, not {language}", param="language"
     )

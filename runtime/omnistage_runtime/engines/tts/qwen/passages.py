@@ -21,6 +21,8 @@ SENTENCE_WIDTH = 400
 """A sentence that runs on for this much more is cut between two phrases."""
 WIDE_CHARACTER = 3
 """A Chinese, Japanese or Korean character takes as long to say as this many letters."""
+DIGIT = 6
+"""So does a digit that is left to the talker. A table of numbers would else be cut off."""
 
 _SENTENCE_END = re.compile(r"""[.!?…。！？।؟]["'”’»)」』）]*$""")
 
@@ -46,8 +48,11 @@ def _separator(before: Phrase | None, phrase: Phrase) -> str:
         return ""
     if phrase.starts_paragraph:
         return "\n"
-    spaced = before.written[-1:].isspace() or phrase.written[:1].isspace()
-    return " " if spaced or not _is_wide(before.said[-1]) else ""
+    if before.written[-1:].isspace() or phrase.written[:1].isspace():
+        return " "
+    # Text without spaces may be cut anywhere, as inside a Latin word or a number in Chinese.
+    as_written = before.written[-4:] == before.said[-4:] and phrase.written[:1] == phrase.said[:1]
+    return "" if as_written or _is_wide(before.said[-1]) else " "
 
 
 def _is_wide(character: str) -> bool:
@@ -55,7 +60,8 @@ def _is_wide(character: str) -> bool:
 
 
 def width(text: str) -> int:
-    return sum(WIDE_CHARACTER if _is_wide(character) else 1 for character in text)
+    """Estimates how long the text takes to say, in letters."""
+    return sum(DIGIT if c.isdecimal() else WIDE_CHARACTER if _is_wide(c) else 1 for c in text)
 
 
 def ends_passage(words: Words, passage_width: int, min_width: int) -> bool:
