@@ -13,10 +13,10 @@ from omnistage_runtime.master.errors import ApiError
 from omnistage_runtime.master.http.video_jobs import VideoJob
 from omnistage_runtime.master.memory import MemoryPool, Reservation
 from omnistage_runtime.master.store.layout import (
-    DAMAGED,
     LIFETIME_SECONDS,
     ModelStore,
     in_parallel,
+    unless_damaged,
 )
 from omnistage_runtime.master.store.objects import store_error
 
@@ -81,16 +81,8 @@ class VideoStorage:
 
     async def describe(self, tenant: str, ids: list[str], memory: Reservation) -> dict[str, Any]:
         """Returns the jobs by id, without any that is damaged or has just been deleted."""
-
-        async def find(job_id: str) -> StoredVideo | None:
-            try:
-                return await self.find(tenant, job_id, memory)
-            except ApiError as error:
-                if error.code != DAMAGED:
-                    raise
-                return None
-
-        return {each.job["id"]: each.job for each in await in_parallel(find, ids) if each}
+        found = await in_parallel(lambda id: unless_damaged(self.find(tenant, id, memory)), ids)
+        return {each.job["id"]: each.job for each in found if each}
 
     async def content(self, tenant: str, video: StoredVideo) -> AsyncIterator[bytes]:
         """Reads in ranges, so that a slow client holds no connection to the store."""

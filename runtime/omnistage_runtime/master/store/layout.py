@@ -13,6 +13,7 @@ version, which earlier releases refuse.
 
 import asyncio
 import hashlib
+import re
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Generic, Literal, NamedTuple, TypeVar
@@ -40,6 +41,9 @@ HEADER_BYTES = 2**16
 """The most that `read_header` reads."""
 PARALLEL_READS = 16
 DAMAGED = "store_damaged"
+STALLED_SECONDS = 0.5
+"""How long an optional write waits for a store that has stalled."""
+_ID = re.compile(r"[a-z]+_[\w-]+")
 
 Collection = Literal["voices", "videos", "video-files", "responses"]
 LIFETIME_SECONDS = {
@@ -50,6 +54,7 @@ LIFETIME_SECONDS = {
 }
 
 H = TypeVar("H", bound=Struct)
+S = TypeVar("S")
 T = TypeVar("T")
 
 
@@ -112,11 +117,24 @@ class ModelStore:
         return None if info is None or is_expired(info) else info
 
     async def list(self, prefix: str) -> list[ObjectInfo]:
-        return [each async for each in (await self.objects()).list(prefix) if not is_expired(each)]
+        """Skips other programs' files, such as `.DS_Store`, or NFS's name for a deleted file."""
+        return [
+            each
+            async for each in (await self.objects()).list(prefix)
+            if _ID.fullmatch(each.key.removeprefix(prefix)) and not is_expired(each)
+        ]
 
-    async def write(self, key: str, header: Struct, payload: bytes = b"") -> None:
+    async def write(
+        self, key: str, header: Struct, payload: bytes = b"", *, optional: bool = False
+    ) -> None:
+        """An `optional` write gives up early on a store that hangs, as a client is waiting."""
         line = msgspec.json.encode(_Envelope(header, len(payload)))
-        await (await self.objects(writing=True)).put(key, b"%b\n%b" % (line, payload))
+        is_hurried = optional and self._objects.is_stalled
+        try:
+            async with asyncio.timeout(STALLED_SECONDS if is_hurried else None):
+                await (await self.objects(writing=True)).put(key, b"%b\n%b" % (line, payload))
+        except TimeoutError:
+            raise store_error("does not answer") from None
 
     async def read(self, key: str, kind: type[H], memory: Reservation) -> StoredRecord[H] | None:
         """Reserves three times the record's size: as it is read, as bytes, and decoded."""
@@ -124,7 +142,9 @@ class ModelStore:
         if found is None or is_expired(found[1]):
             return None
         data, info = found
-        envelope, start = _open_envelope(data, kind, info)
+        envelope, start = _open_envelope(data, kind, key)
+        if start + envelope.payload_bytes != len(data):
+            raise _damaged(key)
         return StoredRecord(envelope.header, memoryview(data)[start:], info)
 
     async def read_header(self, info: ObjectInfo, kind: type[H]) -> H | None:
@@ -132,7 +152,7 @@ class ModelStore:
         if not info.size:
             raise _damaged(info.key)
         data = await self._objects.get_range(info.key, 0, HEADER_BYTES)
-        return None if data is None else _open_envelope(data, kind, None)[0].header
+        return None if data is None else _open_envelope(data, kind, info.key)[0].header
 
     async def delete(self, key: str) -> bool:
         """Returns whether there was such an object."""
@@ -141,18 +161,24 @@ class ModelStore:
         return is_there
 
     async def delete_expired(self, collection: str) -> None:
-        if not await self._objects.may_have_objects():
-            return
         expired: list[str] = []
         async for each in (await self.objects()).list(collection):
-            expired += [each.key] if is_expired(each) else []
+            if is_expired(each):
+                expired.append(each.key)
             if len(expired) == 1000:
                 await in_parallel(self._objects.delete, expired)
                 expired = []
         await in_parallel(self._objects.delete, expired)
 
 
-S = TypeVar("S")
+async def unless_damaged(reading: Awaitable[T]) -> T | None:
+    """A list leaves out a damaged object, so that it hides no other."""
+    try:
+        return await reading
+    except ServerError as error:
+        if error.code != DAMAGED:
+            raise
+        return None
 
 
 async def in_parallel(call: Callable[[S], Awaitable[T]], items: Iterable[S]) -> list[T]:
@@ -172,15 +198,10 @@ async def in_parallel(call: Callable[[S], Awaitable[T]], items: Iterable[S]) -> 
     return [results[index] for index in range(len(results))]
 
 
-def _open_envelope(
-    data: bytes, kind: type[H], whole: ObjectInfo | None
-) -> tuple[_Envelope[H], int]:
+def _open_envelope(data: bytes, kind: type[H], key: str) -> tuple[_Envelope[H], int]:
+    """Returns a record's first line, and the index at which its payload starts."""
     start = data.find(b"\n") + 1
-    name = whole.key if whole else "a record"
-    envelope = _decode(data[:start], _Envelope[kind], name)  # type: ignore[valid-type]
-    if whole and start + envelope.payload_bytes != len(data):
-        raise _damaged(name)
-    return envelope, start
+    return _decode(data[:start], _Envelope[kind], key), start  # type: ignore[valid-type]
 
 
 def _decode(data: bytes, kind: type[T], key: str) -> T:

@@ -1,7 +1,8 @@
 """Reads and writes objects in a folder or a bucket, with obstore.
 
 Every write is atomic, and every call has a deadline. Any failure is a 503 that gives the cause.
-Nothing is opened before its first use, so a broken store never keeps a master from starting.
+Nothing is opened before its first use, so a broken store never keeps a master from starting. A
+folder is created by the first write, and is read as empty until then.
 """
 
 import asyncio
@@ -10,6 +11,8 @@ import logging
 import os
 import re
 import secrets
+import threading
+import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
@@ -28,6 +31,8 @@ MIN_BYTES_PER_SECOND = 2 * 2**20
 """A call has `DEADLINE_SECONDS`, and the time that its bytes take at this rate."""
 STAGING = "staging"
 """In a folder, a file is written here and flushed to disk before it is renamed into place."""
+OUTAGE_SECONDS = 60
+"""For this long after a failure, it is not logged again, and a timeout counts as a stall."""
 _RETRIES = {"max_retries": 2, "retry_timeout": timedelta(seconds=2)}
 _FULL = re.compile(
     rf"os error ({errno.ENOSPC}|{errno.EDQUOT})\)|Errno ({errno.ENOSPC}|{errno.EDQUOT})]"
@@ -70,12 +75,13 @@ class ObjectFolder:
         self._store: Any = None
         # A volume that hangs must not take the threads on which DNS is resolved.
         self._threads = ThreadPoolExecutor(8, "store")
-        self._last_logged = ""
+        self._last_logged = "", 0.0
+        self._stalled_until = 0.0
 
-    async def may_have_objects(self) -> bool:
-        """False for a folder that has never been used. Unlike other calls, it creates nothing."""
-        async with self._explaining():
-            return self._folder is None or await self._in_thread(self._folder.exists)
+    @property
+    def is_stalled(self) -> bool:
+        """Whether a call has just timed out, and none has succeeded since."""
+        return time.monotonic() < self._stalled_until
 
     async def head(self, key: str) -> ObjectInfo | None:
         async with self._calling(missing_ok=True) as store:
@@ -101,12 +107,16 @@ class ObjectFolder:
         return None
 
     async def put(self, key: str, data: bytes | bytearray) -> None:
-        """One request, not a multipart upload, whose parts a killed master would leave behind."""
-        async with self._calling(len(data)) as store:
-            if (folder := self._folder) is None:
+        """Sends one request, since a killed master would leave a multipart upload's parts."""
+        async with self._calling(len(data), writing=True) as store:
+            if self._folder is None:
                 await store.put_async(key, data, use_multipart=False)
-            else:
-                await self._in_thread(lambda: _put_durably(store, folder, key, data))
+                return
+            abandoned = threading.Event()
+            try:
+                await self._in_thread(lambda: self._put_file(store, key, data, abandoned))
+            finally:
+                abandoned.set()
 
     async def delete(self, key: str) -> None:
         async with self._calling(missing_ok=True) as store:
@@ -124,24 +134,61 @@ class ObjectFolder:
             for each in page:
                 yield _info(each)
 
-    def _open(self) -> Any:
-        if self._folder is None:
-            return open_bucket(f"{self._location}/{self._prefix}", _RETRIES, timeout="5min")
+    def _open(self, writing: bool) -> Any:
+        """Returns None for a folder that does not exist yet, unless it is to be written to."""
         from obstore.store import LocalStore
 
+        if self._folder is None:
+            return open_bucket(f"{self._location}/{self._prefix}", _RETRIES, timeout="5min")
+        if writing:
+            self._make_folder()
+        try:
+            self._folder.stat()
+        except FileNotFoundError:
+            return None
+        return LocalStore(self._folder)
+
+    def _make_folder(self) -> Path:
+        assert self._folder is not None
         Path(self._location).mkdir(0o700, parents=True, exist_ok=True)
-        return LocalStore(self._folder, mkdir=True)
+        (self._folder / STAGING).mkdir(parents=True, exist_ok=True)
+        return self._folder
+
+    def _put_file(
+        self, store: Any, key: str, data: bytes | bytearray, abandoned: threading.Event
+    ) -> None:
+        """obstore never calls fsync, so a node's crash could put an empty file in place."""
+        folder = self._make_folder()
+        staged = folder / STAGING / secrets.token_hex(12)
+        try:
+            with staged.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            if abandoned.is_set():  # the client has had its error, and may have written again
+                return
+            store.rename(f"{STAGING}/{staged.name}", key)
+        finally:
+            staged.unlink(missing_ok=True)
+        descriptor = os.open((folder / key).parent, os.O_RDONLY)
+        with suppress(OSError):  # some network file systems cannot sync a folder, and need not
+            os.fsync(descriptor)
+        os.close(descriptor)
 
     async def _in_thread(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
     @asynccontextmanager
-    async def _calling(self, size: int = 0, *, missing_ok: bool = False) -> AsyncIterator[Any]:
+    async def _calling(
+        self, size: int = 0, *, missing_ok: bool = False, writing: bool = False
+    ) -> AsyncIterator[Any]:
+        from obstore.store import MemoryStore
+
         async with self._explaining(size):
-            if self._store is None:
-                self._store = await self._in_thread(self._open)
+            if (store := self._store) is None:
+                store = self._store = await self._in_thread(lambda: self._open(writing))
             try:
-                yield self._store
+                yield MemoryStore() if store is None else store
             except FileNotFoundError as error:
                 if not missing_ok or re.search("NoSuchBucket|ContainerNotFound", str(error)):
                     raise
@@ -155,13 +202,15 @@ class ObjectFolder:
             async with asyncio.timeout(seconds):
                 yield
         except (BaseError, OSError, ValueError) as error:
-            failure = self._explain(error, seconds)
-            found = read_failure(error)
-            line = f"{self._location}: {failure}"
-            if line != self._last_logged:
-                self._last_logged = line
+            failure, now = self._explain(error, seconds), time.monotonic()
+            if isinstance(error, TimeoutError):
+                self._stalled_until = now + OUTAGE_SECONDS
+            line, (last_line, last_time) = f"{self._location}: {failure}", self._last_logged
+            if line != last_line or now > last_time + OUTAGE_SECONDS:
+                self._last_logged, found = (line, now), read_failure(error)
                 logger.warning("%s. %s", line, "" if found.status else found.cause)
             raise failure from None
+        self._stalled_until = 0.0
 
     def _explain(self, error: Exception, seconds: float) -> ServerError:
         """The message is for clients, so it leaves paths and addresses to the log."""
@@ -183,21 +232,3 @@ class ObjectFolder:
 def _info(meta: Any) -> ObjectInfo:
     written_at = meta["last_modified"].timestamp()
     return ObjectInfo(meta["path"], meta["size"], meta["e_tag"] or str(written_at), written_at)
-
-
-def _put_durably(store: Any, folder: Path, key: str, data: bytes | bytearray) -> None:
-    """obstore never calls fsync, so a node's crash could put an empty file in place."""
-    staged = folder / STAGING / secrets.token_hex(12)
-    staged.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with staged.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        store.rename(f"{STAGING}/{staged.name}", key)
-    finally:
-        staged.unlink(missing_ok=True)
-    descriptor = os.open((folder / key).parent, os.O_RDONLY)
-    with suppress(OSError):  # some network file systems cannot sync a folder, and need not
-        os.fsync(descriptor)
-    os.close(descriptor)

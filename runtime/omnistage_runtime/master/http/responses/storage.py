@@ -1,8 +1,9 @@
 """Keeps responses in the store, for `previous_response_id`, item references, GET and DELETE.
 
-A record holds only its own turn, and the ids of the responses before it. So a conversation takes
-space in proportion to its length, and deleting a response deletes the only copy of its turn. An
-output item's id contains its response's id, so a reference needs no index.
+A record holds only its own turn, and the ids of the latest responses before it. So a conversation
+takes space in proportion to its length, its turns can be read in parallel, and deleting a response
+deletes the only copy of its turn. An output item's id contains its response's id, so a reference
+needs no index.
 """
 
 import re
@@ -18,7 +19,7 @@ from omnistage_runtime.master.http.context import RequestContext
 from omnistage_runtime.master.http.json_scanner import check_text_size
 from omnistage_runtime.master.http.responses import kept_items
 from omnistage_runtime.master.http.responses.input_items import Item, OutputItem
-from omnistage_runtime.master.memory import forget_frames
+from omnistage_runtime.master.memory import Reservation, forget_frames
 from omnistage_runtime.master.store.layout import (
     LIFETIME_SECONDS,
     ModelStore,
@@ -27,6 +28,7 @@ from omnistage_runtime.master.store.layout import (
 )
 
 Json = dict[str, Any]
+MAX_EARLIER_IDS = 64
 _RESPONSE_ID = re.compile(r"resp_[0-9a-f]{24}")
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{24})[0-9a-f]+")
 
@@ -36,11 +38,20 @@ class StoredResponse(Struct):
 
     response: Json
     earlier_ids: list[str] = []
-    """The responses that it continues, oldest first."""
+    """The latest responses that it continues, oldest first. The oldest of them names the rest."""
+
+
+class _Turn(NamedTuple):
+    """What a later request needs of a response. Its tools and instructions may be far larger."""
+
+    earlier_ids: list[str]
+    input: bytes
+    output: bytes
 
 
 class History(NamedTuple):
     ids: list[str]
+    """The latest responses of the conversation, oldest first."""
     items: list[Item]
 
 
@@ -55,11 +66,12 @@ def _store(ctx: RequestContext, param: str | None) -> ModelStore:
 
 
 async def _read(
-    ctx: RequestContext, store: ModelStore, id: str
+    ctx: RequestContext, id: str, memory: Reservation, param: str | None = None
 ) -> StoredRecord[StoredResponse] | None:
+    store = _store(ctx, param)
     if not _RESPONSE_ID.fullmatch(id):
         return None
-    return await store.read(store.key("responses", ctx.tenant, id), StoredResponse, ctx.memory)
+    return await store.read(store.key("responses", ctx.tenant, id), StoredResponse, memory)
 
 
 def _not_found(id: str, param: str | None = None) -> ApiError:
@@ -72,15 +84,25 @@ def _not_found(id: str, param: str | None = None) -> ApiError:
     return ClientError(400 if param else 404, message, code=code, param=param)
 
 
-async def save(ctx: RequestContext, response: Json, earlier_ids: list[str], items: bytes) -> None:
+async def save(
+    ctx: RequestContext, response: Json, earlier_ids: list[str], items: bytes, *, required: bool
+) -> bool:
+    """Returns whether the response was stored. If that is `required`, a failure is raised."""
     store = _store(ctx, "store")
-    ctx.memory.grow(2 * len(items))
     key = store.key("responses", ctx.tenant, response["id"])
-    await store.write(key, StoredResponse(response, earlier_ids), items)
+    header = StoredResponse(response, earlier_ids[-MAX_EARLIER_IDS:])
+    try:
+        ctx.memory.grow(2 * len(items))
+        await store.write(key, header, items, optional=not required)
+    except ApiError:
+        if required:
+            raise
+        return False
+    return True
 
 
 async def retrieve(ctx: RequestContext, id: str) -> Json:
-    if (record := await _read(ctx, _store(ctx, None), id)) is None:
+    if (record := await _read(ctx, id, ctx.memory)) is None:
         raise _not_found(id)
     return record.header.response
 
@@ -98,25 +120,25 @@ async def history(ctx: RequestContext, previous_id: str | None) -> History:
     if not previous_id:
         return History([], [])
     param = "previous_response_id"
-    store = _store(ctx, param)
 
-    async def read(id: str) -> StoredRecord[StoredResponse]:
-        if (record := await _read(ctx, store, id)) is None:
-            raise _not_found(id, param)
-        return record
+    async def read(id: str) -> _Turn:
+        with ctx.reservation() as memory:
+            if (record := await _read(ctx, id, memory, param)) is None:
+                raise _not_found(id, param)
+            output = msgspec.json.encode(record.header.response["output"])
+            ctx.memory.grow(3 * (len(record.payload) + len(output)))
+            return _Turn(record.header.earlier_ids, bytes(record.payload), output)
 
-    last = await read(previous_id)
-    records = [*await in_parallel(read, last.header.earlier_ids), last]
+    turns = [await read(previous_id)]
+    ids = [*turns[0].earlier_ids, previous_id]
+    while turns[0].earlier_ids:
+        turns = await in_parallel(read, turns[0].earlier_ids) + turns
+    texts = [text for turn in turns for text in (turn.input, turn.output)]
 
     def decode() -> list[Item]:
-        items: list[Item] = []
-        for header, payload, _ in records:
-            items += msgspec.json.decode(payload, type=list[Item])
-            items += msgspec.convert(header.response["output"], list[Item])
-        return items
+        return [item for text in texts for item in msgspec.json.decode(text, type=list[Item])]
 
-    items = await run_sized(ctx, sum(record.info.size for record in records) // 16, decode)
-    return History([*last.header.earlier_ids, previous_id], items)
+    return History(ids, await run_sized(ctx, sum(map(len, texts)) // 16, decode))
 
 
 async def referenced_items(ctx: RequestContext, ids: list[str]) -> dict[str, OutputItem]:
@@ -138,12 +160,11 @@ async def referenced_items(ctx: RequestContext, ids: list[str]) -> dict[str, Out
 
 
 async def _stored_items(ctx: RequestContext, ids: Iterable[str]) -> dict[str, Json]:
-    wanted, store = set(ids), ctx.app.store
-    if store is None or not wanted:
+    if ctx.app.store is None or not (wanted := set(ids)):
         return {}
 
     async def output(response_id: str) -> list[Json]:
-        record = await _read(ctx, store, response_id)
+        record = await _read(ctx, response_id, ctx.memory)
         return record.header.response["output"] if record else []
 
     response_ids = {f"resp_{found[1]}" for found in map(_ITEM_ID.fullmatch, wanted) if found}

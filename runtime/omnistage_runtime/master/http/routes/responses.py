@@ -171,14 +171,9 @@ async def _keep(
     ctx: RequestContext, body: ResponsesBody, turn: _Turn | None, response: dict[str, Any]
 ) -> None:
     """Sets the response's `store` to whether it was stored. Only `store: true` makes it a must."""
-    response["store"] = turn is not None
-    try:
-        if turn:
-            await storage.save(ctx, response, *turn)
-    except ApiError:
-        if body.store:
-            raise
-        response["store"] = False
+    response["store"] = turn is not None  # as the stored copy must have it
+    if turn:
+        response["store"] = await storage.save(ctx, response, *turn, required=bool(body.store))
     if body.store is not False and not response["store"]:
         await kept_items.keep(ctx, response["output"])
 
