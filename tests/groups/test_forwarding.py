@@ -17,7 +17,7 @@ import psutil
 import pytest
 
 from tests.groups.pipelines import pipeline, serve
-from tests.http.assistant import connect, wav
+from tests.http.assistant import connect, from_pcm, recording, wav
 from tests.http.engines import tone
 from tests.http.masters import another_master
 from tests.waiting import until
@@ -177,8 +177,10 @@ async def test_an_uploaded_voice_stays_with_its_head(server, http):
 
 async def test_a_stored_voice_is_given_to_any_head_that_lacks_it(server, http, tmp_path):
     def upload(hertz, name="Kept", **options):
+        """Also returns the WAV that a head must be given, as upstream cannot read an MP4."""
         clip = wav(tone(hertz, 1.5), 16_000)
-        files, data = {"audio_sample": ("me", clip)}, {"name": name, "consent": "yes"}
+        file = recording(from_pcm(clip[44:]).astype("f4"), 16_000, "mp4", "alac")
+        files, data = {"audio_sample": ("me", file)}, {"name": name, "consent": "yes"}
         return stored.post("/v1/audio/voices", data=data, files=files, **options), clip
 
     def speech(voice="kept", **options):

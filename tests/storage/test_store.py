@@ -5,6 +5,8 @@ import errno
 import os
 import shutil
 import socket
+import threading
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,6 +22,8 @@ from omnistage_runtime.master.http.voice_library import StoredVoice, VoiceLibrar
 from omnistage_runtime.master.memory import MemoryPool
 from omnistage_runtime.master.store import layout, objects
 from omnistage_runtime.master.store.layout import ModelStore
+from tests.http.assistant import wav
+from tests.http.engines import tone
 from tests.storage import servers
 
 SAMPLE = Path(__file__).parent / "layout-1"
@@ -45,6 +49,12 @@ async def clip_of(voices, tenant="acme", name="ann"):
     with POOL.reservation(tenant) as memory:
         record = await voices.read(tenant, name, memory)
     return record and bytes(record.payload)
+
+
+def context(store):
+    reservation = partial(POOL.reservation, "acme")
+    app = SimpleNamespace(store=store)
+    return SimpleNamespace(app=app, tenant="acme", memory=reservation(), reservation=reservation)
 
 
 def video(content=b"mp4"):
@@ -117,7 +127,7 @@ async def test_the_committed_sample_of_the_first_layout_is_read(tmp_path):
     found = await videos.find("acme", job_id, memory)
     assert found.job.items() >= {"prompt": "a cat", "status": "completed"}.items()
     assert [piece async for piece in videos.content("acme", found)] == [b"mp4"]
-    ctx = SimpleNamespace(app=SimpleNamespace(store=store), tenant="acme", memory=memory)
+    ctx = context(store)
     history = await responses.history(ctx, "resp_" + "2" * 24)
     assert [item.role for item in history.items] == ["user", "assistant"] * 2
     item_id = "msg_" + "1" * 24 + "00"
@@ -160,6 +170,85 @@ async def test_a_damaged_voice_is_named_and_hides_no_other(tmp_path, kept_bytes)
         await clip_of(voices)
     assert (await voices.list("acme"))[-1].name == "Bob"
     assert await voices.delete("acme", "ann")
+
+
+@pytest.mark.parametrize(
+    ("spellings", "digest"),
+    [
+        (["Zoë", "ZOE\u0308 "], "2752b88686847fa5c86f47b94ce652b7"),
+        (["山田 太郎", "山田\u3000太郎"], layout.name_digest("山田 太郎")),
+        (["\u0390", "\u0390".upper()], layout.name_digest("\u0390")),
+        (["Strauß", "STRAUSS"], layout.name_digest("strauss")),
+    ],
+)
+def test_the_spellings_of_a_name_have_one_id_for_ever(spellings, digest):
+    assert set(map(voice_library.voice_id, spellings)) == {f"voice_{digest}"}
+
+
+async def test_reading_creates_nothing_and_the_folder_is_always_private(tmp_path):
+    voices = voices_at(folder := tmp_path / "store")
+    assert (await voices.list("acme"), await voices.delete("acme", "ann")) == ([], False)
+    for _ in range(2):
+        assert not folder.exists()
+        await voices.save("acme", voice(), b"one")
+        assert (await clip_of(voices), folder.stat().st_mode & 0o777) == (b"one", 0o700)
+        shutil.rmtree(folder)
+
+
+async def test_files_that_other_programs_leave_are_not_voices(tmp_path):
+    await (voices := voices_at(tmp_path)).save("acme", voice(), b"one")
+    [file] = tmp_path.glob("*/*/voices/*/*")
+    for name in (".nfs0001", f"{file.name}.bak"):
+        shutil.copy(file, file.with_name(name))
+    assert await voices.list("acme") == [voice()]
+
+
+async def test_a_write_that_timed_out_does_not_undo_a_later_one(tmp_path, monkeypatch):
+    voices, recovered = VoiceLibrary(store := store_at(tmp_path), POOL), threading.Event()
+    await voices.save("acme", voice(), b"first")
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", lambda _: recovered.wait(60))
+        patch.setattr(objects, "DEADLINE_SECONDS", 0.05)
+        with pytest.raises(ApiError, match="did not answer"):
+            await voices.save("acme", voice(), b"late")
+        patch.setattr(objects, "DEADLINE_SECONDS", 3600)
+        patch.setattr(layout, "STALLED_SECONDS", 0.05)
+        response = {"id": "resp_" + "0" * 24}
+        assert not await responses.save(context(store), response, [], b"[]", required=False)
+    await voices.save("acme", voice(), b"last")
+    recovered.set()
+    await asyncio.to_thread(store._objects._threads.shutdown)
+    assert await clip_of(voices) == b"last"
+
+
+async def test_requests_that_come_together_decode_a_voice_once_and_share_it(tmp_path):
+    async def run_bulk(work, _):
+        decodings.append(work)
+        return work()
+
+    pool, decodings = MemoryPool(2**30), []
+    voices = VoiceLibrary(store_at(tmp_path), pool)
+    await voices.save("acme", voice(), wav(tone(200, 2, 16_000), 16_000))
+    loaded = await asyncio.gather(*(voices.load("acme", "ann", run_bulk) for _ in range(8)))
+    assert (len(decodings), len(set(loaded))) == (1, 1)
+    with voices.using("acme", loaded[0]), voices.using("acme", loaded[1]):
+        await voices_at(tmp_path).delete("acme", "ann")
+        assert await voices.load("acme", "ann", run_bulk) is None
+        assert pool.used == loaded[0].memory_bytes
+    assert pool.used == 0
+
+
+async def test_a_long_conversation_is_read_whole_from_records_of_one_size(tmp_path, monkeypatch):
+    monkeypatch.setattr(responses, "MAX_EARLIER_IDS", 3)
+    ctx, previous = context(store_at(tmp_path)), None
+    for turn in range(11):
+        history = await responses.history(ctx, previous)
+        assert [item.content for item in history.items] == [f"{n:02}" for n in range(turn)]
+        response = {"id": (previous := f"resp_{turn:024}"), "output": []}
+        items = b'[{"type":"message","role":"user","content":"%02d"}]' % turn
+        await responses.save(ctx, response, history.ids, items, required=True)
+    sizes = [path.stat().st_size for path in sorted(tmp_path.glob("*/*/responses/*/*"))]
+    assert len(set(sizes[3:])) == 1
 
 
 async def test_a_tenant_at_its_limit_can_still_replace_a_voice(tmp_path, monkeypatch):

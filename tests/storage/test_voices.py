@@ -201,11 +201,20 @@ def test_wrong_cloning_fields_are_refused_by_name(first, fields, param):
     assert refusal.value.param == param
 
 
-@pytest.mark.parametrize("name", ["..", "a/b", "a\n b", "Alloy", "SILENCE", "voice_" + "0" * 32])
+@pytest.mark.parametrize(
+    "name", ["..", "a/b", "a\n b", "\u200d", "Alloy", "SILENCE", "voice_" + "0" * 32]
+)
 def test_a_name_that_could_not_be_used_or_deleted_is_refused(first, name):
     with pytest.raises(openai.BadRequestError) as refusal:
         upload(first, name, clip(0))
     assert refusal.value.param == "name"
+
+
+@pytest.mark.parametrize("name", ["山田\u3000太郎", "علی\u200cرضا", "👩\u200d🎤 100% #1?"])
+def test_a_name_may_be_in_any_script(first, second, name):
+    upload(first, name, clip(0), ref_text=name)
+    assert_mimics(speak(second, name), 0, name)
+    assert second.audio.voices.delete(name).deleted
 
 
 def test_a_checkpoint_that_cannot_clone_says_so():

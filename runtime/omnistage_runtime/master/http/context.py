@@ -13,7 +13,13 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
-from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
+from contextlib import (
+    AbstractAsyncContextManager,
+    asynccontextmanager,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from functools import cached_property
 from typing import IO, Any, TypeVar
 
@@ -22,7 +28,7 @@ from aiohttp import web
 
 from omnistage_api.control import REVISION_HEADER, Limits
 from omnistage_api.graph import Kind, NoRouteError, Route, Stage, Task, find_route
-from omnistage_runtime.chunk import Audio, Chunk
+from omnistage_runtime.chunk import Chunk
 from omnistage_runtime.master.errors import ClientError, ServerError
 from omnistage_runtime.master.http import cors
 from omnistage_runtime.master.http.app_state import AppState
@@ -44,6 +50,7 @@ from omnistage_runtime.master.http.hints import (
 )
 from omnistage_runtime.master.http.keys import presented_key
 from omnistage_runtime.master.http.timeline import RequestTimeline
+from omnistage_runtime.master.http.voice_dispatch import launch_in_voice
 from omnistage_runtime.master.http.voice_library import VoiceLibrary, may_clone
 from omnistage_runtime.master.memory import Reservation
 from omnistage_runtime.master.scheduling.request import InferenceRequest
@@ -253,11 +260,14 @@ class RequestContext:
             **fields,
         )
 
-    @asynccontextmanager
-    async def dispatch(self, request: InferenceRequest) -> AsyncIterator[ResponseStream]:
+    def dispatch(self, request: InferenceRequest) -> AbstractAsyncContextManager[ResponseStream]:
         """Sends a request to the stages and yields its output. Leaving the block cancels it."""
-        if "voice" in request.params and (library := self.stored_voices):
-            request = await library.apply(request, self.voices, self.run_bulk)
+        if "voice" not in request.params or (library := self.stored_voices) is None:
+            return self._launch(request)
+        return launch_in_voice(library, request, lambda: self.voices, self.run_bulk, self._launch)
+
+    @asynccontextmanager
+    async def _launch(self, request: InferenceRequest) -> AsyncIterator[ResponseStream]:
         size = STREAM_BYTES + _packed_bytes(request, lambda: self.graph)
         self.memory.grow(size)
         try:
@@ -363,8 +373,7 @@ class RequestContext:
 
 def _packed_bytes(request: InferenceRequest, graph: Callable[[], Sequence[Stage]]) -> int:
     """Returns the size of the copies of a request's media that are made to send it to stages."""
-    clip = request.params.get("ref_audio")
-    size = clip.samples.nbytes if isinstance(clip, Audio) else 0
+    size = 0
     for chunk in request.inputs:
         size += 0 if chunk.audio is None else chunk.audio.samples.nbytes
         size += 0 if chunk.image is None else chunk.image.nbytes

@@ -77,6 +77,11 @@ class MediaCache(Generic[V]):
         held.entries[key] = value, size, time.monotonic()
         self._size += size
 
+    def discard(self, tenant: str, key: Hashable) -> None:
+        if (held := self._tenants.get(tenant)) and key in held.entries:
+            held.entries.move_to_end(key, last=False)
+            self._drop_oldest(tenant)
+
     def entries(self) -> Iterator[tuple[str, Hashable, V]]:
         """Yields each tenant, key and value, a tenant's oldest first."""
         for tenant, held in self._tenants.items():

@@ -13,6 +13,7 @@ from omnistage_runtime.master.http.context import RequestContext
 from omnistage_runtime.master.http.fields import convert, invalid
 from omnistage_runtime.master.http.inline_data import decode_inline_data
 from omnistage_runtime.master.http.json_scanner import KeepMedia
+from omnistage_runtime.master.http.media_cache import digest
 from omnistage_runtime.master.http.uploads import inline_data
 from omnistage_runtime.master.http.voice_library import DECODING_BYTES, may_clone, no_voice_error
 from omnistage_runtime.master.memory import Reservation
@@ -79,18 +80,27 @@ async def with_clip(
     if fields.ref_audio is not None:
         if fields.task_type not in (None, "Base"):
             raise invalid("task_type", f"task_type {fields.task_type} takes no ref_audio: use Base")
-        data = inline_data(fields.ref_audio, "ref_audio")
-        memory.grow(len(data))
-        params["ref_audio"] = clip = await load_clip(
-            ctx, lambda: io.BytesIO(decode_inline_data(data, "ref_audio")), "ref_audio"
-        )
-        memory.shrink(len(data))
-        memory.grow(clip.samples.nbytes)
+        params["ref_audio"] = await _inline_clip(ctx, fields.ref_audio, memory)
         if params.pop("voice", None):
             ctx.ignore("voice")
     if fields.x_vector_only_mode or fields.ref_text:
         params["ref_text"] = "" if fields.x_vector_only_mode else fields.ref_text
     return params
+
+
+async def _inline_clip(ctx: RequestContext, value: object, memory: Reservation) -> Audio:
+    """A client with no stored voice sends the same clip with each request, so it is cached."""
+    data, cache = inline_data(value, "ref_audio"), ctx.app.decoded_media
+    clip: Audio | None = cache.get(ctx.tenant, key := ("ref_audio", digest(data)))
+    if clip is None:
+        memory.grow(len(data))
+        clip = await load_clip(
+            ctx, lambda: io.BytesIO(decode_inline_data(data, "ref_audio")), "ref_audio"
+        )
+        memory.shrink(len(data))
+        cache.put(ctx.tenant, key, clip, clip.samples.nbytes)
+    memory.grow(clip.samples.nbytes)
+    return clip
 
 
 def _check_without_clip(ctx: RequestContext, fields: CloningFields, clones: bool) -> None:

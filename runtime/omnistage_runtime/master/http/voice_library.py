@@ -1,15 +1,17 @@
-"""Keeps tenants' cloned voices in the store, and turns a stored voice into a stage's params.
+"""Keeps tenants' cloned voices in the store, and caches their decoded clips.
 
 Each use of a voice asks the store for its version, so a deleted or replaced voice is never spoken
 by any master. Only the reading and decoding of that version are cached.
 """
 
+import asyncio
 import io
 import re
 import unicodedata
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
 
 from msgspec import Struct
 
@@ -18,13 +20,12 @@ from omnistage_runtime.chunk import Audio
 from omnistage_runtime.master.errors import ApiError, ClientError
 from omnistage_runtime.master.http.media_cache import MediaCache
 from omnistage_runtime.master.memory import MemoryPool, Reservation
-from omnistage_runtime.master.scheduling.request import InferenceRequest
 from omnistage_runtime.master.store.layout import (
-    DAMAGED,
     ModelStore,
     StoredRecord,
     in_parallel,
     name_digest,
+    unless_damaged,
 )
 from omnistage_runtime.master.store.objects import ObjectInfo
 
@@ -51,6 +52,11 @@ class StoredVoice(Struct, kw_only=True, omit_defaults=True):
     is_embedding: bool = False
     """True if the payload is vLLM-Omni's `speaker_embedding`, and not a clip."""
 
+    @property
+    def memory_bytes(self) -> int:
+        texts = self.name, self.consent, self.ref_text, self.speaker_description
+        return 4 * sum(map(len, texts))
+
     def describe(self) -> dict[str, Any]:
         """Has the fields of both OpenAI's voice and vLLM-Omni's."""
         texts = {"ref_text": self.ref_text, "speaker_description": self.speaker_description}
@@ -67,9 +73,18 @@ class StoredVoice(Struct, kw_only=True, omit_defaults=True):
         } | {name: text for name, text in texts.items() if text}
 
 
-class _DecodedVoice(NamedTuple):
-    ref_audio: Audio
-    ref_text: str
+@dataclass(eq=False)
+class LoadedVoice:
+    header: StoredVoice
+    content: Audio | bytes
+    """The decoded clip, or the JSON of an embedding."""
+    version: str
+
+    @property
+    def memory_bytes(self) -> int:
+        content = self.content
+        size = len(content) if isinstance(content, bytes) else content.samples.nbytes
+        return size + self.header.memory_bytes
 
 
 def is_voice_id(text: str) -> bool:
@@ -77,8 +92,13 @@ def is_voice_id(text: str) -> bool:
 
 
 def voice_id(name_or_id: str) -> str:
-    """An id follows from the name, so that one lookup finds a voice by either."""
-    text = unicodedata.normalize("NFC", name_or_id.strip()).casefold()
+    """An id follows from the name, so that one lookup finds a voice by either.
+
+    Names are equal if they differ only in spacing, or are what Unicode calls a canonical caseless
+    match. Voices are stored under their ids, so this rule can never change.
+    """
+    folded = unicodedata.normalize("NFD", " ".join(name_or_id.split())).casefold()
+    text = unicodedata.normalize("NFC", folded)
     return text if is_voice_id(text) else ID_PREFIX + name_digest(text)
 
 
@@ -98,7 +118,10 @@ class VoiceLibrary:
     def __init__(self, store: ModelStore, memory: MemoryPool) -> None:
         self._store, self._memory = store, memory
         self._cache = MediaCache[Any](memory, memory.capacity // 4, idle_seconds=3600)
-        """Headers and decoded voices, by id and version."""
+        """Loaded voices by key, and the headers of listed ones by key and version."""
+        self._loading: dict[str, asyncio.Event] = {}
+        self._in_use: dict[LoadedVoice, tuple[Reservation, int]] = {}
+        """The memory of each voice that requests hold, and the number of those requests."""
 
     def expire(self) -> None:
         self._cache.expire()
@@ -121,65 +144,91 @@ class VoiceLibrary:
             raise ClientError(400, message, code="too_many_voices", param="name")
 
     async def save(self, tenant: str, voice: StoredVoice, payload: bytes) -> None:
-        await self._store.write(self._key(tenant, voice.name), voice, payload)
+        await self._store.write(key := self._key(tenant, voice.name), voice, payload)
+        self._cache.discard(tenant, key)
 
     async def delete(self, tenant: str, name: str) -> bool:
-        return await self._store.delete(self._key(tenant, name))
+        self._cache.discard(tenant, key := self._key(tenant, name))
+        return await self._store.delete(key)
 
     async def list(self, tenant: str) -> list[StoredVoice]:
-        """Returns the voices by name. A damaged one is left out, so that it hides no other."""
+        """Returns the voices by name, without any that is damaged."""
 
         async def header(info: ObjectInfo) -> StoredVoice | None:
-            key = "header", info.key, info.version
-            voice: StoredVoice | None = self._cache.get(tenant, key)
-            try:
-                if voice is None and (voice := await self._store.read_header(info, StoredVoice)):
-                    self._cache.put(tenant, key, voice, 4 * len(repr(voice)))
-            except ApiError as error:
-                if error.code != DAMAGED:
-                    raise
+            voice: StoredVoice | None = self._cache.get(tenant, key := (info.key, info.version))
+            voice = voice or await unless_damaged(self._store.read_header(info, StoredVoice))
+            if voice:
+                self._cache.put(tenant, key, voice, voice.memory_bytes)
             return voice
 
         found = await in_parallel(header, await self._store.list(self._store.key("voices", tenant)))
         return sorted(filter(None, found), key=lambda voice: voice.name.casefold())
 
-    async def apply(
-        self, request: InferenceRequest, built_in: Sequence[str], run_bulk: RunBulk
-    ) -> InferenceRequest:
-        """Replaces a stored `voice` in a request's params with `ref_audio` and `ref_text`.
+    def cached(self, tenant: str, name: str) -> LoadedVoice | None:
+        """Returns the voice as it was last loaded. Ask `is_current` before anyone hears it."""
+        return self._cache.get(tenant, self._key(tenant, name))
 
-        While no replica has reported its voices, a name that is not stored is left to the engine.
-        """
-        params, tenant = dict(request.params), request.tenant
-        if not isinstance(name := params.pop("voice"), str) or name in built_in:
-            return request
-        voice = None
-        if info := await self.find(tenant, name):
-            voice = self._cache.get(tenant, (info.key, info.version))
-            voice = voice or await self._decode(tenant, name, run_bulk)
-        if voice is None:
-            if built_in:
-                raise no_voice_error(name, built_in)
-            return request
-        stored = {field: value for field, value in voice._asdict().items() if value}
-        hints = request.hints | (stored.keys() & {"ref_text"})  # some engines need no words
-        return replace(request, params=stored | params, hints=hints)
+    @contextmanager
+    def using(self, tenant: str, voice: LoadedVoice) -> Iterator[None]:
+        """Counts a clip in the budget once for all its requests, since the cache may evict it."""
+        memory, count = self._in_use.get(voice) or (self._memory.reservation(tenant), 0)
+        if not count:
+            memory.grow(voice.memory_bytes)
+        self._in_use[voice] = memory, count + 1
+        try:
+            yield
+        finally:
+            if count := self._in_use.pop(voice)[1] - 1:
+                self._in_use[voice] = memory, count
+            else:
+                memory.release()
 
-    async def _decode(self, tenant: str, name: str, run_bulk: RunBulk) -> _DecodedVoice | None:
+    async def is_current(self, tenant: str, name: str, voice: LoadedVoice) -> bool:
+        """Drops the voice from the cache if it is not, or if the store cannot tell."""
+        key = self._key(tenant, name)
+        try:
+            info = await self._store.head(key)
+        except ApiError:
+            self._cache.discard(tenant, key)
+            raise
+        if info and info.version == voice.version:
+            return True
+        if self._cache.get(tenant, key) is voice:
+            self._cache.discard(tenant, key)
+        return False
+
+    async def load(self, tenant: str, name: str, run_bulk: RunBulk) -> LoadedVoice | None:
+        """Returns the voice's current version. Requests that come together decode it once."""
+        key = self._key(tenant, name)
+        if (voice := self.cached(tenant, name)) and await self.is_current(tenant, name, voice):
+            return voice
+        if other := self._loading.get(key):
+            await other.wait()
+            if (voice := self.cached(tenant, name)) and await self.is_current(tenant, name, voice):
+                return voice
+        self._loading[key] = done = asyncio.Event()
+        try:
+            return await self._read_and_decode(tenant, name, run_bulk)
+        finally:
+            self._loading.pop(key, None)
+            done.set()
+
+    async def _read_and_decode(
+        self, tenant: str, name: str, run_bulk: RunBulk
+    ) -> LoadedVoice | None:
         with self._memory.reservation(tenant) as memory:
             if (record := await self.read(tenant, name, memory)) is None:
                 return None
             header, payload, info = record
-            if header.is_embedding:
-                message = f"only vLLM-Omni can use the embedding of {header.name!r}: upload a clip"
-                raise ClientError(400, message, code="invalid_value", param="voice")
 
             def decode() -> Audio:
                 from omnistage_runtime.media.voice_clip import decode_clip
 
                 return decode_clip(io.BytesIO(payload), "voice")
 
-            voice = _DecodedVoice(await run_bulk(decode, DECODING_BYTES), header.ref_text)
-        size = voice.ref_audio.samples.nbytes + 4 * len(voice.ref_text)
-        self._cache.put(tenant, (info.key, info.version), voice, size)
+            content = (
+                bytes(payload) if header.is_embedding else await run_bulk(decode, DECODING_BYTES)
+            )
+        voice = LoadedVoice(header, content, info.version)
+        self._cache.put(tenant, self._key(tenant, name), voice, voice.memory_bytes)
         return voice

@@ -5,6 +5,7 @@ An answer has the fields of both OpenAI's API and vLLM-Omni's, so that either cl
 
 import io
 import time
+import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 from typing import Annotated, Any, NamedTuple
 
@@ -13,7 +14,7 @@ from msgspec import Meta, Struct
 
 from omnistage_runtime.chunk import Audio
 from omnistage_runtime.master.errors import ClientError
-from omnistage_runtime.master.http.bodies import TEXT_COPIES, read_form
+from omnistage_runtime.master.http.bodies import read_form
 from omnistage_runtime.master.http.context import RequestContext, json_response
 from omnistage_runtime.master.http.fields import (
     OPENAI_VOICES,
@@ -26,6 +27,8 @@ from omnistage_runtime.master.http.voice_cloning import ClipWords, load_clip
 from omnistage_runtime.master.http.voice_library import StoredVoice, is_voice_id, voice_id
 
 MAX_FILE_BYTES = 32 * 2**20
+VOICE_BYTES = 2048
+"""What one voice of a list takes in memory, besides its texts."""
 _SIGNATURES = {
     b"RIFF": "audio/wav",
     b"fLaC": "audio/flac",
@@ -37,7 +40,9 @@ _SIGNATURES = {
     b"\xff": "audio/mpeg",
     b"ID3": "audio/mpeg",
 }
-"""The type is read from the file, since clients send many spellings that vLLM-Omni refuses."""
+"""The type that is listed is read from the file, since clients often send a wrong one."""
+_UNPRINTABLE = {"Cc", "Cn", "Cs", "Zl", "Zp"}
+"""Unicode's categories. Unlike `str.isprintable`, this allows joiners and every script's spaces."""
 
 
 class VoiceForm(Struct):
@@ -53,8 +58,8 @@ class VoiceForm(Struct):
 class VoiceUpload(NamedTuple):
     voice: StoredVoice
     payload: bytes
-    clip: Audio | None
-    """None for an embedding."""
+    content: Audio | bytes
+    """The decoded clip, or the JSON of an embedding."""
 
 
 async def read_upload(ctx: RequestContext) -> VoiceUpload:
@@ -75,7 +80,7 @@ async def read_upload(ctx: RequestContext) -> VoiceUpload:
     payload, clip = form.speaker_embedding.encode(), None
     for file in samples:
         if (size := file.seek(0, io.SEEK_END)) > MAX_FILE_BYTES:
-            message = f"audio_sample is too long: the file may have {MAX_FILE_BYTES >> 20} MiB"
+            message = f"audio_sample is too large: the file may have {MAX_FILE_BYTES >> 20} MiB"
             raise invalid("audio_sample", message)
         clip = await load_clip(ctx, lambda: samples[0], "audio_sample")
         ctx.memory.grow(3 * size + clip.samples.nbytes)
@@ -92,12 +97,14 @@ async def read_upload(ctx: RequestContext) -> VoiceUpload:
         speaker_description=form.speaker_description.strip(),
         is_embedding=clip is None,
     )
-    return VoiceUpload(voice, payload, clip)
+    return VoiceUpload(voice, payload, payload if clip is None else clip)
 
 
 def _check_name(name: str) -> None:
     """A name must be usable as the last segment of the path that deletes it."""
-    if not (name.strip(".") and name.isprintable()) or "/" in name:
+    categories = {unicodedata.category(each) for each in name}
+    is_visible = bool(name.strip(".") and categories - {"Cf", "Zs"})
+    if not is_visible or categories & _UNPRINTABLE or "/" in name:
         raise invalid("name", "name must be printable text, with no slash, and not only dots")
     if name.lower() in OPENAI_VOICES:
         raise invalid("name", f"{name} means the default voice: choose another name")
@@ -134,7 +141,7 @@ def listing(
     on_heads: Sequence[Any] = (),
 ) -> web.Response:
     """`on_heads` describes the voices that were uploaded to vLLM-Omni heads with no store."""
-    ctx.memory.grow(TEXT_COPIES * sum(len(repr(voice)) for voice in stored))
+    ctx.memory.grow(sum(VOICE_BYTES + 2 * voice.memory_bytes for voice in stored))
     uploaded = [voice.describe() for voice in stored]
     brief = [{"id": each["id"], "name": each["name"]} for each in uploaded]
     voices = [*describe_voices(names), *brief]

@@ -219,10 +219,11 @@ class Dispatcher:
         if not all(map(self._has_replica, plan.units.values())):
             return None
         request = stream.request
-        # Only a conversation repeats its arrays. Others would pay for hashing and gain nothing.
-        key = block_key(self._secret, request.tenant) if len(request.messages) > 1 else 0
+        # Only a conversation's arrays and a voice's clip repeat. Hashing others would gain nothing.
+        clip_key = block_key(self._secret, request.tenant)
+        key = clip_key if len(request.messages) > 1 else 0
         try:
-            stage_requests = make_stage_requests(plan, request, stream.seed, key)
+            stage_requests = make_stage_requests(plan, request, stream.seed, key, clip_key)
             inputs = [pack_chunk(each, block_cutter(key)) for each in request.inputs or [Chunk()]]
         except (ValueError, OverflowError, RecursionError) as error:
             raise ClientError(400, f"the request cannot be passed to a stage: {error}") from None

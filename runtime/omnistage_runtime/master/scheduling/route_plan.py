@@ -123,13 +123,18 @@ def _whole(data: memoryview, _array: object) -> Blob:
 
 
 def make_stage_requests(
-    plan: RoutePlan, request: InferenceRequest, seed: int, block_key: int = 0
+    plan: RoutePlan, request: InferenceRequest, seed: int, block_key: int = 0, clip_key: int = 0
 ) -> dict[str, StageRequest]:
-    """Builds each stage's request. Identical messages and params are encoded only once."""
+    """Builds each stage's request. Identical messages and params are encoded only once.
+
+    `clip_key` is the block key for a voice's clip, which is deduplicated even if the stages' output
+    is not.
+    """
     contexts: dict[tuple[bool, bool, frozenset[Kind]], Payload] = {}
     has_media = any(isinstance(message.get("content"), list) for message in request.messages)
     stage_requests, ignored = {}, ignored_hints(plan.route, request)
     has_clip = isinstance(request.params.get("ref_audio"), Audio)
+    cutter = block_cutter(clip_key if has_clip else block_key)
     for stage in plan.route.stages:
         samples = stage is plan.sampling_stage and bool(request.sampling)
         skips_clip = has_clip and not honours(stage, "ref_audio")
@@ -142,7 +147,7 @@ def make_stage_requests(
             params = {name: value for name, value in params.items() if name not in ignored}
             if skips_clip:
                 params.pop("ref_audio", None)
-            contexts[key] = pack_context(messages, params, block_cutter(block_key))
+            contexts[key] = pack_context(messages, params, cutter)
         stage_requests[stage.name] = StageRequest(
             request.id,
             seed,

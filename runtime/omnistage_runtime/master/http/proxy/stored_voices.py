@@ -11,13 +11,16 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from omnistage_runtime.chunk import Audio
 from omnistage_runtime.master.errors import ApiError, ClientError, ServerError
 from omnistage_runtime.master.http.context import RequestContext
 from omnistage_runtime.master.http.proxy.heads import HeadReplica, forward, get_from_all_heads
 from omnistage_runtime.master.http.voice_library import (
+    DECODING_BYTES,
     ID_PREFIX,
     StoredVoice,
     VoiceLibrary,
+    is_voice_id,
     no_voice_error,
     voice_id,
 )
@@ -69,18 +72,19 @@ async def give(
     """Makes sure that the head has the stored voices among `names`, and returns their aliases."""
     aliases = {}
     for name in names:
-        if is_alias(name):
-            raise no_voice_error(name)
         if info := await library.find(ctx.tenant, name):
             aliases[name] = alias_of(ctx.tenant, name, info.version)
-    for name in [name for name in aliases if aliases[name] not in on_head.aliases]:
-        with ctx.reservation() as memory:
-            if (record := await library.read(ctx.tenant, name, memory)) is None:
-                raise no_voice_error(name)
-            aliases[name] = alias = alias_of(ctx.tenant, name, record.info.version)
-            await _make_room(ctx, on_head, alias, aliases.values())
-            await upload(ctx, on_head.head, alias, record.header, bytes(record.payload))
-            on_head.aliases.append(alias)
+        elif is_alias(name) or is_voice_id(name):
+            raise no_voice_error(name)
+    for name in aliases:
+        if aliases[name] in on_head.aliases:
+            continue
+        if (voice := await library.load(ctx.tenant, name, ctx.run_bulk)) is None:
+            raise no_voice_error(name)
+        aliases[name] = alias = alias_of(ctx.tenant, name, voice.version)
+        await _make_room(ctx, on_head, alias, aliases.values())
+        await upload(ctx, on_head.head, alias, voice.header, voice.content)
+        on_head.aliases.append(alias)
     return aliases
 
 
@@ -95,20 +99,30 @@ async def _make_room(
 
 
 async def upload(
-    ctx: RequestContext, head: HeadReplica, alias: str, voice: StoredVoice, payload: bytes
+    ctx: RequestContext, head: HeadReplica, alias: str, voice: StoredVoice, content: Audio | bytes
 ) -> None:
     """Upstream puts `consent` in a file's name, which a long one would overflow."""
     texts = {"name": alias, "consent": "stored", "ref_text": voice.ref_text}
     form = [ProxyFormPart(name, text.encode()) for name, text in texts.items() if text]
-    if voice.is_embedding:
-        form.append(ProxyFormPart("speaker_embedding", payload))
+    if isinstance(content, bytes):
+        form.append(ProxyFormPart("speaker_embedding", content))
     else:
-        form.append(ProxyFormPart("audio_sample", payload, "upload", voice.mime_type))
+        file = await ctx.run_bulk(lambda: _wav(content), DECODING_BYTES)
+        form.append(ProxyFormPart("audio_sample", file, "upload.wav", "audio/wav"))
     async with forward(ctx, ProxyRequest("POST", PATH, form=form), head) as upstream:
         answer = await upstream.json()
         if not upstream.ok:
             kind = ClientError if upstream.status.code < 500 else ServerError
             raise kind(upstream.status.code, answer["error"]["message"], param="voice")
+
+
+def _wav(clip: Audio) -> bytes:
+    """Upstream cannot read M4A or WebM, and refuses a file over 10 MB or a sample over 30 s."""
+    from omnistage_runtime.media.encoding import AudioFileEncoder
+    from omnistage_runtime.media.voice_clip import MAX_SECONDS
+
+    cut = Audio(clip.samples[: MAX_SECONDS * clip.rate], clip.rate)
+    return AudioFileEncoder("wav", whole=True).encode([cut], last=True)
 
 
 async def remove(ctx: RequestContext, head: HeadReplica, alias: str) -> None:

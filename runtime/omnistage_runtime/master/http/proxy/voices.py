@@ -141,13 +141,13 @@ async def upload(ctx: RequestContext) -> web.StreamResponse:
 
 async def _upload_to_store(ctx: RequestContext, library: VoiceLibrary) -> web.Response:
     """Tries the voice on a head first, so that the store never has one that heads refuse."""
-    voice, payload, _ = await voice_uploads.read_upload(ctx)
+    voice, payload, content = await voice_uploads.read_upload(ctx)
     await library.check_room(ctx.tenant, voice.name)
     if (on_head := await stored_voices.head_voices(ctx)) is None:
         raise cannot_clone_error("audio_sample")
     voice_uploads.check_not_built_in(voice.name, on_head.built_in)
     trial = stored_voices.alias_of(ctx.tenant, secrets.token_hex(), "")
-    await stored_voices.upload(ctx, on_head.head, trial, voice, payload)
+    await stored_voices.upload(ctx, on_head.head, trial, voice, content)
     await stored_voices.remove(ctx, on_head.head, trial)
     await library.save(ctx.tenant, voice, payload)
     await stored_voices.remove_outdated(ctx, library, voice.name)

@@ -22,7 +22,7 @@ async def upload(ctx: RequestContext) -> web.Response:
     if (library := ctx.app.voices) is None:
         raise voice_uploads.no_store_error()
     voice, payload, clip = await voice_uploads.read_upload(ctx)
-    if clip is None:
+    if isinstance(clip, bytes):
         raise unsupported("speaker_embedding", "a speaker_embedding in place of an audio_sample")
     await library.check_room(ctx.tenant, voice.name)
     if not ctx.voices:
