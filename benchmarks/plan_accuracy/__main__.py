@@ -11,7 +11,7 @@ prompts, as Poisson arrivals over HTTP, through one replica that runs all stages
 capacity within 10%, and a 95th percentile within 20%.
 
 `--keep` gets each profile and each run as soon as it is measured, and what it already holds is not
-measured again. So once it has a sweep, the command only compares, and needs no device.
+measured again. So a second run continues the sweep, and `--only-compare` needs no device.
 """
 
 import argparse
@@ -45,14 +45,16 @@ from benchmarks.plan_accuracy.models import (
 )
 from omnistage_api.validation import parse_model
 from omnistage_cli.bench.arrivals import Arrivals
+from omnistage_cli.bench.load_search import LoadSearch
 from omnistage_cli.bench.measure import Workload
 from omnistage_cli.bench.runner import BenchConfig, BenchResult, run_benchmark
-from omnistage_cli.bench.sweep import sweep
+from omnistage_cli.bench.sweep import PRECISION, judge, sweep
 from omnistage_cli.profiling.format import CPU
 from omnistage_cli.profiling.run import like_a_replica, make_order
 from tests.serving import ROOT
 
 BEGAN = time.monotonic()
+DRAIN_SECONDS = 4
 LIGHT_SHARE = 0.6
 """The percentiles are compared at this share of the sweep's first rate."""
 
@@ -113,31 +115,47 @@ async def measure(args: argparse.Namespace, setup: Setup, kept: Kept, url: str) 
         warmup=1,
         objectives=objectives_of(setup),
     )
-    if setup.clients:
-        samples = (await run_benchmark(replace(config, prompts=PROFILED_PROMPTS))).samples
-        kept.add_run(Run(SATURATED, setup.clients, samples))
-        throughput = setup.clients / fmean(
-            each.latency for each in samples[: -setup.clients] or samples
-        )
-        say(f"{setup.clients} clients get {throughput:.3g} requests/s")
-        start = 0.9 * throughput
-    elif not (start := OneReplica(setup, kept).capacity()):
-        raise SystemExit("the prediction is that no load meets the objective: relax --slo")
+
+    def runs(purpose: str) -> list[Run]:
+        return [run for run in kept.runs() if run.purpose == purpose]
 
     def at(rate: float, seed: int) -> BenchConfig:
-        arrivals = Arrivals(None, rate, None, seconds, seed)
-        return replace(config, arrivals=arrivals, warmup=0)
+        return replace(config, arrivals=Arrivals(None, rate, None, seconds, seed), warmup=0)
 
-    def go_on(result: BenchResult) -> bool:
-        kept.add_run(Run(SWEEP, result.config.arrivals.rate, result.samples))
-        say("kept that step")
-        steps = sum(run.purpose == SWEEP for run in kept.runs())
-        return steps < args.steps and time.monotonic() - BEGAN + 1.25 * seconds < args.budget
+    def go_on(result: BenchResult | None = None) -> bool:
+        if result:
+            kept.add_run(Run(SWEEP, result.config.arrivals.rate, result.samples))
+        has_time = time.monotonic() - BEGAN + seconds + DRAIN_SECONDS < args.budget
+        return has_time and len(runs(SWEEP)) < args.steps
 
-    light = replace(at(LIGHT_SHARE * start, seed=2), warmup=int(not setup.clients))
-    kept.add_run(Run(LIGHT, light.arrivals.rate, (await run_benchmark(light)).samples))
-    say(f"kept a run at {light.arrivals}")
-    say(str(await sweep(at(start, seed=1), ATTAINMENT, stride=1.1, go_on=go_on)))
+    if setup.clients and not runs(SATURATED):
+        result = await run_benchmark(replace(config, prompts=PROFILED_PROMPTS))
+        kept.add_run(Run(SATURATED, setup.clients, result.samples))
+    else:
+        await run_benchmark(replace(config, arrivals=Arrivals(1, None, 1, None, 0)))  # warms up
+    search = LoadSearch(first_rate(setup, kept), whole=False, precision=PRECISION, stride=1.1)
+    say(f"the sweep starts at {search.start:.3g} requests/s")
+    if not runs(LIGHT):
+        light = at(LIGHT_SHARE * search.start, seed=2)
+        kept.add_run(Run(LIGHT, light.arrivals.rate, (await run_benchmark(light)).samples))
+        say(f"kept a run at {light.arrivals}")
+    for run in runs(SWEEP):
+        step = judge(run.load, run.samples, config.objectives, ATTAINMENT, is_rate=True)
+        search.report(run.load, met=step.met)
+    if go_on():
+        say(str(await sweep(at(search.start, seed=1), ATTAINMENT, search=search, go_on=go_on)))
+
+
+def first_rate(setup: Setup, kept: Kept) -> float:
+    runs = {run.purpose: run for run in reversed(kept.runs())}
+    if SWEEP in runs:
+        return runs[SWEEP].load
+    if SATURATED in runs:
+        samples = runs[SATURATED].samples
+        return 0.9 * setup.clients / fmean(s.latency for s in samples[: -setup.clients] or samples)
+    if not (capacity := OneReplica(setup, kept).capacity()):
+        raise SystemExit("the prediction is that no load meets the objective: relax --slo")
+    return capacity
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -155,6 +173,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--small", action="store_true", help="for qwen3 and flux: a tiny checkpoint, on a CPU")
     add("--keep", type=Path, help="the folder for the measurements")
     add("--stop-after", choices=["profile", "sweep"])
+    add("--only-compare", action="store_true", help="use only what --keep holds")
     return parser.parse_args()
 
 
@@ -165,7 +184,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         kept = Kept((args.keep or Path(scratch)).absolute(), args.model)
         kept.folder.mkdir(parents=True, exist_ok=True)
-        if not any(run.purpose == SWEEP for run in kept.runs()):
+        if not args.only_compare:
             kept.manifest.write_text(yaml.safe_dump(setup.manifest, sort_keys=False))
             serve = bool(setup.slo) and args.stop_after != "profile"
             with hosting(args, kept, serve=serve) as url:

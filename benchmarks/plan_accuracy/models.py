@@ -55,7 +55,7 @@ def setup_of(name: str, checkpoint: str, *, small: bool) -> Setup:
         manifest = yaml.safe_load((ROOT / "examples/voice-assistant.yaml").read_bytes())
         loads = {
             "voice": (Load(type=RequestType.VOICE, fields={"max_tokens": 24}), 14),
-            "text": (Load(type=RequestType.TEXT, fields={"max_tokens": 24}), 4),
+            "text": (Load(type=RequestType.TEXT, fields={"max_tokens": 24}), 3),
         }
         return Setup(manifest, loads, 4, ["first-audio=4s", "silence=1s"], 60)
     return (_qwen3 if name == "qwen3" else _flux)(checkpoint, small)

@@ -74,19 +74,19 @@ async def sweep(
     config: BenchConfig,
     attainment: float,
     *,
-    stride: float = 2,
+    search: LoadSearch | None = None,
     go_on: Callable[[BenchResult], bool] = lambda _: True,
 ) -> Sweep:
     """Starts at the rate or the number of callers in `config`, and prints a line for each step.
 
-    `go_on` gets the result of each step, and ends the sweep by returning False.
+    `search` continues an earlier sweep. `go_on` gets each result, and returns False to stop.
     """
     async with connect(config.base_url, config.api_key) as client:
         kind = config.workload(await client.find_model(config.model)).load
     arrivals, objectives = config.arrivals, with_smooth_audio(config.objectives, [kind])
     is_rate = not isinstance(arrivals, Conversations)
     start = arrivals.callers if isinstance(arrivals, Conversations) else arrivals.rate or 1
-    search = LoadSearch(start, not is_rate, PRECISION, stride)
+    search = search or LoadSearch(start, not is_rate, PRECISION)
     tried: list[Step] = []
     unit = "requests/s" if is_rate else "callers"
     while (load := search.next()) is not None:
