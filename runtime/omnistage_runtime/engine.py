@@ -43,6 +43,9 @@ class EngineConfig:
     cache_bytes: int = 0
     """While it loads, the engine may set this to the most accelerator memory that its caches could
     use. Before `warm_up`, the runtime lowers it to the engine's share of the device."""
+    cache_tokens: int = 0
+    """An engine with a prefix cache may set this to the number of tokens that it keeps between
+    requests. `omnistage plan` then gives a replica no more conversations than fit."""
     capacity: int | None = None
     """While it serves, an engine that cannot keep up may set this below `max_concurrency`, from any
     thread. New requests then queue as if the stage had that many slots. None lifts the limit."""

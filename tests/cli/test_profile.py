@@ -133,6 +133,15 @@ def test_a_long_trace_is_short_and_loses_no_time_when_a_replay_cuts_it_different
     assert (sum(trace.seconds), sum(trace.audio)) == pytest.approx((10, 100), abs=0.01)
 
 
+def test_merging_steps_does_not_delay_the_first_chunks_of_the_next_stage():
+    frames = [Output(n) for n in range(1, 127)]
+    chunks = [Output(n + 0.1, audio=1, read={"a": n}) for n in (2, 9, 17, 126)]
+    recorded = exchange(a=frames, b=chunks)
+    talker = make_trace(recorded, "a", PARENTS, frames)
+    vocoder = make_trace(recorded, "b", PARENTS, [Output(n / 10, audio=1) for n in range(1, 5)])
+    assert set(vocoder.needs["a"]) <= set(talker.given)
+
+
 def test_the_job_has_a_replicas_devices_and_needs_nothing_of_a_running_model():
     (unit,) = units.units(parse_model(model("a", pools=["dra"])).spec)
     pool = AcceleratorPoolSpec(deviceClassName="gpu.nvidia.com")

@@ -75,7 +75,8 @@ async def record(order: Order, engines: Sequence[Engine]) -> Recording:
 def _exchange(runs: dict[str, list[RecordedRun]], sample: Sample) -> Exchange:
     every = [run for each in runs.values() for run in each]
     span = max(run.outputs[-1].time for run in every) - min(run.start for run in every)
-    return Exchange(runs, max(0, sample.latency - span))
+    tokens = sample.prompt_tokens + sample.tokens if sample.prompt_tokens else 0
+    return Exchange(runs, max(0, sample.latency - span), tokens)
 
 
 async def _prepare(order: Order, client: ApiClient, folder: Path) -> Ask:

@@ -131,6 +131,10 @@ class StageProfile(Record, frozen=True, kw_only=True):
     memory_bytes: Size = 0
     device_memory_bytes: Size = 0
     """Its weights, its working memory and the caches with which it was measured."""
+    cache_bytes: Size = 0
+    """The part of `device_memory_bytes` that its caches were given."""
+    cache_tokens: Size = 0
+    """The size of its prefix cache, or 0 if the engine did not say."""
     busy_cores: Amount = 0
     """The most CPU cores that it kept busy."""
     levels: Annotated[list[Level], Meta(min_length=1)]
@@ -152,6 +156,8 @@ class Profile(Record, frozen=True, kw_only=True):
     """The memory of a replica's process with its libraries, before any engine loads."""
     overhead_seconds: Amount = 0
     """What the master and the client add to a request."""
+    conversation_tokens: Size = 0
+    """The mean length of a finished conversation, without the system prompt that all share."""
     route: Annotated[list[str], Meta(min_length=1)]
     """The stages that the load visits, in order. `stages` may hold only some of them."""
     stages: dict[str, StageProfile]

@@ -10,10 +10,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 
 from omnistage_api import catalog, units
 from omnistage_api.validation import parse_model
+from omnistage_cli.bench.samples import RequestType
 from omnistage_cli.profiling.capture import record
 from omnistage_cli.profiling.format import (
     KIND,
@@ -83,6 +84,14 @@ def _import_libraries(order: Order) -> str:
     return platform.machine()
 
 
+def _conversation_tokens(recording: Recording) -> int:
+    load = recording.load
+    if load.type is not RequestType.CONVERSATION:
+        return 0
+    last_turns = recording.exchanges[load.turns - 1 :: load.turns]
+    return max(0, round(fmean(each.tokens for each in last_turns)) - load.system_tokens)
+
+
 class Profiler:
     """Call `load` once. Then `record` and `measure` each load."""
 
@@ -143,6 +152,7 @@ class Profiler:
                 cores=self._cores,
                 process_memory_bytes=self._process_bytes,
                 overhead_seconds=round(median(each.overhead for each in recording.exchanges), 4),
+                conversation_tokens=_conversation_tokens(recording),
                 route=route,
                 stages={each.name: self._stage_profile(order, each, parents) for each in ladders},
             )
@@ -171,6 +181,8 @@ class Profiler:
             load_seconds=round(self._import_seconds + footprints.seconds[name], 1),
             memory_bytes=footprints.memory[name],
             device_memory_bytes=footprints.device_bytes(config),
+            cache_bytes=config.cache_bytes if order.devices[name] else 0,
+            cache_tokens=config.cache_tokens,
             busy_cores=ladder.busy_cores,
             levels=ladder.levels,
             beside=ladder.beside,

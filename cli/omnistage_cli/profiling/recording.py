@@ -47,6 +47,9 @@ class Exchange(Struct, frozen=True):
 
     runs: dict[str, list[RecordedRun]]
     overhead: float = 0
+    """The seconds that the master and the client added."""
+    tokens: int = 0
+    """The length of the prompt and the answer together, if the model reports its usage."""
 
 
 class Recording(Struct, frozen=True):

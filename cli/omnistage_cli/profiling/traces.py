@@ -95,7 +95,11 @@ def _needs(exchange: Exchange, stage: str, parent: str, work: Sequence[float]) -
 
 
 def _step_ends(exchange: Exchange, stage: str, parents: Parents) -> list[int]:
-    """The number of outputs after each step. A step also ends where a later stage can begin."""
+    """The number of outputs after each step.
+
+    A step also ends wherever a later stage has the input for one of its first chunks. Merging past
+    that point would delay the chunk, and the simulation would see an underrun that never happens.
+    """
     outputs = outputs_of(exchange, stage)
     total = len(outputs)
     size = math.ceil(max(1, total - EXACT_STEPS) / MERGED_STEPS)
@@ -104,5 +108,5 @@ def _step_ends(exchange: Exchange, stage: str, parents: Parents) -> list[int]:
     ends |= {next((n for n, each in enumerate(outputs, 1) if each.text), 1)}
     for child, runs in exchange.runs.items():
         if stage in parents[child]:
-            ends.add(runs[0].outputs[0].read.get(stage, 1))
+            ends |= {each.read.get(stage, 1) for each in runs[0].outputs[:EXACT_STEPS]}
     return sorted(end for end in ends if 1 <= end <= total)
