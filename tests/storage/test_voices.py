@@ -245,7 +245,7 @@ def test_a_stored_response_is_continued_read_and_deleted_on_any_master(first, se
         with pytest.raises(openai.NotFoundError):
             client.responses.retrieve(id)
     first.responses.delete(one.id)
-    with pytest.raises(openai.BadRequestError, match=one.id):
+    with pytest.raises(openai.BadRequestError, match=f"{one.id}.* an earlier turn"):
         conversation(second, input="show", previous_response_id=two.id)
     second.responses.delete(two.id)
     with pytest.raises(openai.NotFoundError):

@@ -27,7 +27,7 @@ _ID = re.compile(r"video_[0-9a-f]{16}_[A-Za-z0-9_-]{1,200}")
 
 class StoredVideo(Struct):
     job: dict[str, Any]
-    """As the API describes it."""
+    """The ended job, as `GET /v1/videos/{id}` returns it."""
     content_bytes: int
     timeline: str = ""
 

@@ -30,10 +30,10 @@ from omnistage_runtime.master.store.layout import (
 from omnistage_runtime.master.store.objects import ObjectInfo
 
 MAX_VOICES = 1000
-"""For each tenant."""
+"""The most voices that one tenant may store."""
 ID_PREFIX = "voice_"
 DECODING_BYTES = 16 * 2**20
-"""The longest clip at 48 kHz, in pieces and joined."""
+"""Decoding holds the longest clip twice at 48 kHz: in pieces, and joined."""
 _ID = re.compile(rf"{ID_PREFIX}[0-9a-f]{{32}}")
 
 RunBulk = Callable[[Callable[[], Audio], int], Awaitable[Audio]]

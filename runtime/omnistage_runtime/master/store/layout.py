@@ -36,7 +36,7 @@ VERSION = 1
 LAYOUT_KEY = "layout.json"
 RECHECK_SECONDS = 60
 LOCAL_NAMESPACE = "_local"
-"""For `omnistage run`. No Kubernetes namespace can have this name."""
+"""The namespace under `omnistage run`. No Kubernetes namespace can have this name."""
 HEADER_BYTES = 2**16
 """The most that `read_header` reads."""
 PARALLEL_READS = 16

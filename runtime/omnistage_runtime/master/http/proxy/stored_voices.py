@@ -29,7 +29,7 @@ from omnistage_runtime.proxy_protocol import ProxyFormPart, ProxyRequest
 
 PATH = "/v1/audio/voices"
 MAX_ON_HEAD = 100
-"""For each tenant. Upstream limits its uploads, so the oldest make room, and are given again."""
+"""The most voices of one tenant on a head. The oldest is removed, and given again if used."""
 _ALIAS = re.compile(rf"{ID_PREFIX}[0-9a-f]{{32}}-[0-9a-f]{{12}}")
 
 
@@ -37,7 +37,7 @@ class HeadVoices(NamedTuple):
     head: HeadReplica
     built_in: list[str]
     aliases: list[str]
-    """The tenant's, oldest first."""
+    """The aliases of the tenant's voices that the head has, oldest first."""
 
 
 def is_alias(name: str) -> bool:

@@ -74,11 +74,11 @@ async def _read(
     return await store.read(store.key("responses", ctx.tenant, id), StoredResponse, memory)
 
 
-def _not_found(id: str, param: str | None = None) -> ApiError:
+def _not_found(id: str, param: str | None = None, cure: str = "") -> ApiError:
     days = LIFETIME_SECONDS["responses"] // 86_400
     message = (
         f"there is no response {id[:100]!r}: it was not stored, it was deleted, or it is over "
-        f"{days} days old"
+        f"{days} days old{cure}"
     )
     code = "previous_response_not_found" if param else "not_found"
     return ClientError(400 if param else 404, message, code=code, param=param)
@@ -124,7 +124,8 @@ async def history(ctx: RequestContext, previous_id: str | None) -> History:
     async def read(id: str) -> _Turn:
         with ctx.reservation() as memory:
             if (record := await _read(ctx, id, memory, param)) is None:
-                raise _not_found(id, param)
+                cure = ". It is an earlier turn, so send the whole conversation as input"
+                raise _not_found(id, param, "" if id == previous_id else cure)
             output = msgspec.json.encode(record.header.response["output"])
             ctx.memory.grow(3 * (len(record.payload) + len(output)))
             return _Turn(record.header.earlier_ids, bytes(record.payload), output)
