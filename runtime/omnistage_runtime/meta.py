@@ -154,6 +154,8 @@ class DraftMeta(ChunkMeta, frozen=True, kw_only=True):
     """The number of the pause that this chunk replies to."""
     draft: str = ""
     """The text that would follow this chunk's if the input ended at the pause. It is no caption."""
+    draft_logprobs: list[TokenLogprob] = []
+    """The tokens of `draft`. Expected only if the request has `token_logprobs`."""
 
 
 class ImageMeta(ChunkMeta, frozen=True, kw_only=True):

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from omnistage_runtime import Audio, Chunk, PauseMeta, Request, Segment, Word
+from omnistage_runtime import Audio, Chunk, PauseMeta, Request, Segment, TokenLogprob, Word
 from omnistage_runtime.engines.asr.captions import CaptionMeta
 from omnistage_runtime.engines.asr.engine import AsrOptions, TransformersAsr
 from omnistage_runtime.engines.asr.jobs import Job, JobQueue
@@ -46,9 +46,12 @@ class Reader(Recognizer):
             if level:
                 text = f" W{level - 100}" if at - start == 350 else f" Cut{at - start}"
                 words.append(Word(start / RATE, at / RATE, text))
-        words = words_after(spoken, words[: self.most_words])
+        words = words[: self.most_words]
+        parts = [part for word in words for part in (word.word[:2], word.word[2:])]
+        logprobs = [TokenLogprob(part, -1, list(part.encode())) for part in parts]
+        words = words_after(spoken, words)
         text = "".join(word.word for word in words)
-        return WindowResult([Segment(0, at / RATE, text, words)], at / RATE)
+        return WindowResult([Segment(0, at / RATE, text, words)], at / RATE, logprobs=logprobs)
 
 
 def engine_with(recognizer):
@@ -123,12 +126,71 @@ async def test_a_routine_pass_gives_way_when_the_speaker_stops(pauses):
         while waiting and (chunk := waiting.pop(0)):
             yield chunk
 
-    waiting, (first, last) = [], pieces(range(3), 1)
+    waiting, (first, last) = [], pieces(range(3), 1.3)
     last.meta = PauseMeta(pause=int(pauses)).to_dict()
     request = Request(id="test", live=True, input_waiting=lambda: bool(waiting))
     chunks = [chunk async for chunk in engine_with(Slow()).generate(request, inputs())]
     assert text_of(chunks) == expected(range(3))
     assert any("draft" in chunk.meta for chunk in chunks) == pauses
+
+
+class Approximate(Reader):
+    """Its partial passes give every word this probability."""
+
+    approximates_partial = True
+
+    def __init__(self, probability):
+        super().__init__()
+        self.probability, self.exact_passes = probability, 0
+
+    async def transcribe(self, samples, decoding, previous=None, spoken=()):
+        result = await super().transcribe(samples, decoding, previous, spoken)
+        self.exact_passes += not decoding.partial
+        words = result.segments[0].words
+        words[:] = [Word(word.start, word.end, word.word, self.probability) for word in words]
+        return result
+
+
+@pytest.mark.parametrize(
+    ("count", "probability", "exact_passes"), [(6, 0.9, 0), (6, 0.3, 1), (1, 0.9, 1)]
+)
+def test_a_draft_takes_an_exact_pass_only_when_in_doubt(count, probability, exact_passes):
+    reader, audio = Approximate(probability), pieces(range(count))
+    audio[-1].meta = PauseMeta(pause=1).to_dict()
+    chunks = caption(engine_with(reader), audio)
+    assert (text_of(chunks), reader.exact_passes) == (expected(range(count)), exact_passes)
+    assert [chunk.meta["draft"] for chunk in chunks if "pause" in chunk.meta] == [chunks[-1].text]
+
+
+async def test_an_exact_pass_in_a_pause_gives_way_when_the_speaker_resumes():
+    class Slow(Approximate):
+        async def transcribe(self, samples, decoding, previous=None, spoken=()):
+            if not decoding.partial and len(samples) == 2 * RATE:
+                waiting.extend([last, None])
+                await asyncio.Event().wait()
+            return await super().transcribe(samples, decoding, previous, spoken)
+
+    async def inputs():
+        yield first
+        while chunk := waiting.pop(0):
+            yield chunk
+
+    waiting, (first, last) = [], pieces(range(6), 2)
+    first.meta = PauseMeta(pause=1).to_dict()
+    request = Request(id="test", live=True, input_waiting=lambda: bool(waiting))
+    chunks = [chunk async for chunk in engine_with(Slow(0.3)).generate(request, inputs())]
+    assert text_of(chunks) == expected(range(6))
+    assert not any("draft" in chunk.meta for chunk in chunks)
+
+
+@pytest.mark.parametrize("pause", [0, 1])
+def test_each_caption_has_the_tokens_of_its_own_words(pause):
+    audio = pieces(range(8))
+    audio[-1].meta = PauseMeta(pause=pause).to_dict()
+    for chunk in caption(engine_with(Reader()), audio, params={"token_logprobs": True}):
+        meta = CaptionMeta.from_chunk(chunk)
+        for text, tokens in ((chunk.text, meta.logprobs), (meta.draft, meta.draft_logprobs)):
+            assert "".join(token.token for token in tokens).strip() == text.strip()
 
 
 @pytest.mark.parametrize("seconds", [0, 0.01, 40])

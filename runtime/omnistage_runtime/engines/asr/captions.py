@@ -4,19 +4,24 @@ After every half second of new audio, the model decodes the latest few seconds a
 from the words already sent. A word is sent once it is stable: two passes in a row agree on it, or
 0.8 seconds of audio have followed it. It is never taken back.
 
+At a pause, the words that are not stable yet go to the master as a *draft*, from which it starts
+the answer. On a CPU that pass is a fast, approximate one, and is repeated in full if in doubt.
+
 Each chunk's meta holds its words with their times. So after a lost replica, the next one continues
 from exactly the words that were delivered.
 """
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import aclosing
 from itertools import pairwise
+from statistics import fmean
 
 import numpy as np
 import soxr
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
-from omnistage_runtime import Audio, Chunk, DraftMeta, PauseMeta, Request, Word
+from omnistage_runtime import Audio, Chunk, DraftMeta, PauseMeta, Request, TokenLogprob, Word
 from omnistage_runtime.engines.asr.recognizer import DecodeOptions, Recognizer
 from omnistage_runtime.engines.asr.silence import may_be_speech, speech_follows
 from omnistage_runtime.engines.asr.words import bare, shifted
@@ -31,18 +36,46 @@ SETTLED_SECONDS = 0.8
 """Any word is stable when this much audio has followed it."""
 PARTIAL_DELAY_SECONDS = 0.5
 """The pass that ends a turn overtakes routine passes for this long, as an answer waits for it."""
+CONFIDENT = 0.5
+"""An approximate pass gives the draft only if its words are this probable on average."""
+ONE_WORD_SECONDS = 1.2
+"""A turn this short gets one exact pass and no other. An approximate pass often mishears a single
+word, and no word is stable so early."""
 MAX_CONTEXT_BYTES = 280
 """The sent words that a pass continues from must leave room in Whisper's 448 tokens."""
 
 
 class CaptionMeta(DraftMeta, frozen=True, kw_only=True):
     words: list[Word] = []
+    logprobs: list[TokenLogprob] = []
     language: str | None = None
     context_start: float = 0
     """Where the audio that the next pass decodes begins, in seconds."""
     heard: float = 0
     """How much audio had arrived. After a lost replica, decoding waits until it has again."""
     final: bool = False
+
+
+class HeardWord(Word, frozen=True):
+    logprobs: tuple[TokenLogprob, ...] = ()
+
+
+def with_logprobs(words: Sequence[Word], logprobs: Sequence[TokenLogprob]) -> list[HeardWord]:
+    """Gives each word its tokens. The tokens end with the last word, and may begin earlier."""
+    heard, end = [], len(logprobs)
+    for word in reversed(words):
+        start, missing = end, len(word.word.encode())
+        while start and missing > 0:
+            start -= 1
+            missing -= len(logprobs[start].bytes)
+        heard.append(HeardWord(*astuple(word), logprobs=tuple(logprobs[start:end])))
+        end = start
+    return heard[::-1]
+
+
+def is_confident(words: Sequence[Word]) -> bool:
+    known = [word.probability for word in words if word.probability is not None]
+    return bool(known) and fmean(known) >= CONFIDENT
 
 
 def stable_words(words: Sequence[Word], previous: Sequence[Word], now: float) -> int:
@@ -107,7 +140,7 @@ class LiveTranscriber:
         last = self._resume(request.delivered)
         if last.final:
             return
-        decoded, unseen = last.heard, False  # a routine pass may read input that it does not decode
+        decoded, unseen = last.heard, False  # a pass may read input that it does not decode
         while unseen or not self._ended:
             if not unseen:
                 await self._read(inputs)
@@ -118,14 +151,16 @@ class LiveTranscriber:
                 continue
             if self._pause and self._pause != last.pause:
                 decoded = self._now
-                reply = self._send_stable(await self._decode(decoded), decoded, self._pause)
-                yield reply
-                last = CaptionMeta.from_chunk(reply)
-            elif not self._pause and self._now - decoded >= STEP_SECONDS:
+                async with aclosing(self._reply_to_pause(request, inputs)) as replies:
+                    async for reply in replies:
+                        yield reply
+                        last = CaptionMeta.from_chunk(reply)
+                unseen = self._now > decoded
+            elif not self._pause and self._now >= max(decoded + STEP_SECONDS, ONE_WORD_SECONDS):
                 decoded = self._now
-                caption = await self._routine_pass(request, inputs)
+                words = await self._interruptible_pass(request, inputs)
                 unseen = self._now > decoded or bool(self._pause)
-                if caption and caption.text:
+                if words is not None and (caption := self._send_stable(words, decoded)).text:
                     yield caption
         yield await self._finish(last)
 
@@ -136,20 +171,41 @@ class LiveTranscriber:
             self._append(chunk.audio)
             self._pause = PauseMeta.from_chunk(chunk).pause
 
-    async def _routine_pass(self, request: Request, inputs: AsyncIterator[Chunk]) -> Chunk | None:
-        """Gives up if the speaker stops meanwhile, because an answer waits for the next pass.
+    async def _reply_to_pause(
+        self, request: Request, inputs: AsyncIterator[Chunk]
+    ) -> AsyncGenerator[Chunk]:
+        """The last chunk has the draft, unless more input comes before that is known."""
+        end, pause, approximate = self._now, self._pause, self._recognizer.approximates_partial
+        if not approximate or end > ONE_WORD_SECONDS:
+            words = await self._decode(end, partial=approximate)
+            if not approximate or is_confident(words):
+                yield self._send_stable(words, end, pause)
+                return
+            if (caption := self._send_stable(words, end)).text:
+                yield caption
+            if request.input_waiting():
+                return
+        if (exact := await self._interruptible_pass(request, inputs)) is not None:
+            yield self._send_stable(exact, end, pause)
 
+    async def _interruptible_pass(
+        self, request: Request, inputs: AsyncIterator[Chunk]
+    ) -> list[HeardWord] | None:
+        """Decodes the audio so far: in full during a pause, and otherwise as a routine pass.
+
+        Returns None as soon as the speaker stops or resumes, so that the next pass is not delayed.
         It polls for input, as a read that blocks would give the request's slot away.
         """
-        end = self._now
-        task = asyncio.create_task(self._decode(end, partial=True))
+        end, pause = self._now, self._pause
+        read_until = end + MAX_READ_AHEAD_SECONDS
+        task = asyncio.create_task(self._decode(end, partial=not pause))
         try:
             while not (await asyncio.wait([task], timeout=POLL_SECONDS))[0]:
-                while request.input_waiting() and self._now - end < MAX_READ_AHEAD_SECONDS:
+                while not self._ended and request.input_waiting() and self._now < read_until:
                     await self._read(inputs)
-                    if self._ended or self._pause:
+                    if self._pause != pause or (self._ended and not pause):
                         return None
-            return self._send_stable(task.result(), end)
+            return task.result()
         finally:
             task.cancel()
             await asyncio.gather(task, return_exceptions=True)
@@ -157,7 +213,7 @@ class LiveTranscriber:
     async def _finish(self, last: CaptionMeta) -> Chunk:
         """If the input ends at a pause, the draft for that pause is the rest."""
         if self._pause and self._pause == last.pause:
-            meta = CaptionMeta(language=self._language, final=True)
+            meta = CaptionMeta(logprobs=last.draft_logprobs, language=self._language, final=True)
             return Chunk(text=last.draft, meta=meta.to_dict())
         return self._send(await self._decode(self._now), final=True)
 
@@ -193,21 +249,21 @@ class LiveTranscriber:
         words = await self._decode(end)
         return self._send(words, drop_before=end)
 
-    async def _decode(self, end: float, *, partial: bool = False) -> list[Word]:
+    async def _decode(self, end: float, *, partial: bool = False) -> list[HeardWord]:
         """Returns the words that follow the sent ones, up to the time `end`."""
         recognizer, rate = self._recognizer, self._recognizer.rate
-        delay = PARTIAL_DELAY_SECONDS if partial else 0
+        delay = PARTIAL_DELAY_SECONDS if partial and not self._pause else 0
         decoding = self._decoding.model_copy(update={"partial": partial, "delay": delay})
         source = self._buffer[: max(0, round((end - self._start) * self._rate))]
         samples = await asyncio.to_thread(soxr.resample, source, self._rate, rate)
-        start, spoken, words = self._start, shifted(self._spoken, -self._start), list[Word]()
+        start, spoken, words = self._start, shifted(self._spoken, -self._start), list[HeardWord]()
         # The language is settled only once a word has been sent in it.
         language = self._language if self._has_text else self._decoding.language
         while may_be_speech(samples, rate):
             result = await recognizer.transcribe(samples, decoding, language, spoken)
             self._language = language = result.language or language
             new = [word for segment in result.segments for word in segment.words]
-            words += shifted(new, start)
+            words += with_logprobs(shifted(new, start), result.logprobs)
             reached = max((word.end for word in (*spoken, *new)), default=0)
             if reached < STEP_SECONDS or not speech_follows(samples, rate, reached):
                 break
@@ -218,15 +274,15 @@ class LiveTranscriber:
             words[0] = replace(words[0], word=f" {words[0].word.strip().capitalize()}")
         return words
 
-    def _send_stable(self, words: list[Word], end: float, pause: int = 0) -> Chunk:
+    def _send_stable(self, words: list[HeardWord], end: float, pause: int = 0) -> Chunk:
         count = stable_words(words, self._withheld, end)
         return self._send(words[:count], withheld=words[count:], pause=pause)
 
     def _send(
         self,
-        words: Sequence[Word],
+        words: Sequence[HeardWord],
         *,
-        withheld: Sequence[Word] = (),
+        withheld: Sequence[HeardWord] = (),
         pause: int = 0,
         drop_before: float | None = None,
         final: bool = False,
@@ -241,15 +297,21 @@ class LiveTranscriber:
         text = self._text(words)
         self._has_text = self._has_text or bool(text)
         meta = CaptionMeta(
-            words=list(words),
+            words=[replace(word, logprobs=()) for word in words],
+            logprobs=self._logprobs(words),
             language=self._language,
             context_start=self._start,
             heard=self._now,
             pause=pause,
             draft=self._text(withheld) if pause else "",
+            draft_logprobs=self._logprobs(withheld) if pause else [],
             final=final,
         )
         return Chunk(text=text, meta=meta.to_dict())
+
+    def _logprobs(self, words: Sequence[HeardWord]) -> list[TokenLogprob]:
+        wanted = self._decoding.token_logprobs
+        return [token for word in words for token in word.logprobs] if wanted else []
 
     def _text(self, words: Sequence[Word]) -> str:
         text = "".join(word.word for word in words)

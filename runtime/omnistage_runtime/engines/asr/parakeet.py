@@ -116,7 +116,9 @@ class ParakeetRecognizer(Recognizer):
         heard = fit_to_speech([word for words in grouped for word in words], samples, self.rate)
         if spoken:
             words = words_after(spoken, heard)
-            return WindowResult([Segment(0, seconds, "", words)], seconds)
+            return WindowResult(
+                [Segment(0, seconds, "", words)], seconds, None, logprobs_of(tokens)
+            )
         segments = []
         for sentence, count in zip(sentences, map(len, grouped), strict=True):
             words, heard = heard[:count], heard[count:]

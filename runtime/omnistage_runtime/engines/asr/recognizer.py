@@ -31,7 +31,7 @@ class DecodeOptions(BaseModel, frozen=True):
     """For how many seconds other requests' work may overtake this one's."""
     live: bool = False
     partial: bool = False
-    """The speaker is still talking, so a recognizer that is in doubt may return no text."""
+    """Another pass can follow this one, so a recognizer that is in doubt may return no text."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,8 @@ class Recognizer:
     """Whether the model can time each word. Live captions need that."""
     live_context_seconds = 12.0
     """How much of the latest audio each pass of live captions decodes again."""
+    approximates_partial = False
+    """Whether a `partial` pass is faster and less accurate than an ordinary one."""
 
     def validate(self, decoding: DecodeOptions) -> tuple[DecodeOptions, set[str]]:
         """Returns the options in normalized form, and the names of those that have no effect."""

@@ -53,7 +53,8 @@ LOGPROB_THRESHOLD = -1.0
 LIVE_TOKENS_PER_SECOND = 30
 """No speech needs more. The limit ends a pass quickly if the model loops on a cut-off word."""
 LIVE_RESERVED_TOKENS = 100
-PARTIAL_PADDING_SECONDS, PARTIAL_MIN_SECONDS = 3, 10
+PARTIAL_PADDING_SECONDS, PARTIAL_MIN_SECONDS = 3, 15
+"""Padded to only 10 seconds, a short sentence is often transcribed twice."""
 UNSURE_PROBABILITY, UNSURE_SECONDS = 0.7, 3
 """Captions wait for up to this much audio while no language reaches this probability."""
 
@@ -76,6 +77,7 @@ class WhisperRecognizer(Recognizer):
         self._jobs = JobQueue(WhisperRunner(network, vocabulary, heads, config).step, on_step)
         self.rate = processor.feature_extractor.sampling_rate
         self.multilingual = bool(vocabulary.languages)
+        self.approximates_partial = network.device.type == "cpu"
 
     def validate(self, decoding: DecodeOptions) -> tuple[DecodeOptions, set[str]]:
         known = list(self._vocabulary.languages) or ["en"]
@@ -167,9 +169,9 @@ class WhisperRecognizer(Recognizer):
     def _encoder_frames(self, seconds: float, decoding: DecodeOptions) -> int:
         """Whisper was trained on audio padded to 30 seconds, and is most accurate on that.
 
-        A CPU is too slow to encode so much twice a second, so captions' routine passes pad less.
+        A CPU is too slow to encode so much twice a second, so captions' passes pad less.
         """
-        if not decoding.partial or self._network.device.type != "cpu":
+        if not (decoding.partial and self.approximates_partial):
             return self._max_frames
         padded = max(PARTIAL_MIN_SECONDS, seconds + PARTIAL_PADDING_SECONDS)
         return self._frames(int(padded * self.rate))
