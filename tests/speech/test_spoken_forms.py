@@ -165,6 +165,7 @@ def test_other_languages_and_regions(language, written, words):
         ("es", "5 CHF"),
         ("pl_PL", "$12.50 & 3 < 5, St. IV"),
         (None, "1/2 kg"),
+        ("ko", "배송은 3~5일"),
     ],
 )
 def test_what_is_not_covered_gets_no_english_words(language, text):

@@ -126,7 +126,10 @@ def _marks(parts: list[Piece]) -> tuple[tuple[float, int], ...]:
 
 
 def _tidy(words: str) -> str:
-    """Drops the symbols that a voice would spell out, and the spaces that markup left behind."""
-    text = " ".join(re.sub(r"[_`~|\[\]]", " ", words).split())
+    """Drops the symbols that a voice would spell out, and the spaces that markup left behind.
+
+    A tilde between digits stays, since it marks a range in Chinese, Japanese and Korean.
+    """
+    text = " ".join(re.sub(r"[_`|\[\]]|(?<!\d)~|~(?!\d)", " ", words).split())
     text = re.sub(r" (?=[.,;:!?](?: |$))", "", text)
     return text if WORD.search(text) else ""
