@@ -2,7 +2,7 @@
 
 A run is `waiting` until its input arrives, `queued` until a slot is free, `working` while the
 engine has it, and then `finished` or `failed`. It is kept until its master releases it, because its
-log may be replayed. A live transcription is *parked*, without a slot, while it waits for audio.
+log may be replayed. A live request may be *parked*, without a slot, while it waits for its client.
 
 This module is the replica's side of the protocol. It has no sockets, tasks or engines, so tests can
 drive it through any order of events.

@@ -22,7 +22,13 @@ from omnistage_runtime.stage.threads import generate_on_thread
 from omnistage_runtime.transport.blocks import BlockCache
 from omnistage_runtime.transport.bulk import is_bulky, on_thread
 from omnistage_runtime.transport.frames import warn_once
-from omnistage_runtime.transport.messages import TICK_SECONDS, BlockCutter, Payload, StageTiming
+from omnistage_runtime.transport.messages import (
+    TICK_SECONDS,
+    BlockCutter,
+    Payload,
+    StageRequest,
+    StageTiming,
+)
 from omnistage_runtime.transport.payloads import pack_chunk, unpack_chunk, unpack_context
 
 logger = logging.getLogger(__name__)
@@ -82,10 +88,7 @@ class EngineWork:
         self.cancelled = False
         self._waited = 0.0
         self._queued = self._started - run.queued_at
-        self._parks = (
-            run.place.stage_request.live and run.place.stage_request.task == "transcription"
-        )
-        """A caller speaks for far longer than a recogniser computes, so the callers share slots."""
+        self._parks = _parks(worker.engine, run.place.stage_request)
         self._pauses: list[tuple[float, float]] = []
         self._unpacking: asyncio.Future[Chunk] | None = None
         """A bulky chunk of input. It is kept here, so that a cancelled read does not lose it."""
@@ -277,6 +280,18 @@ class EngineWork:
             worked=max(0, end - start - self._waited),
             pauses=tuple(self._pauses),
         )
+
+
+def _parks(engine: Engine, request: StageRequest) -> bool:
+    """Whether a run gives up its slot while it waits for input.
+
+    The client sets the pace of a live request, so a slow one would hold its slot for long. A plain
+    generator cannot compute while it waits. An async one may read ahead as it computes, so it keeps
+    its slot, unless it is a recogniser, which waits for nearly all of the time.
+    """
+    if not (request.live and type(engine).__capabilities__.streams_input):
+        return False
+    return request.task == "transcription" or inspect.isgeneratorfunction(type(engine).generate)
 
 
 def _is_out_of_memory(error: BaseException) -> bool:
