@@ -5,7 +5,16 @@ import json
 import os
 from pathlib import Path
 
-from omnistage_runtime import Audio, Chunk, DraftMeta, Engine, PauseMeta, RequestError
+from omnistage_runtime import (
+    Audio,
+    Chunk,
+    DraftMeta,
+    Engine,
+    PauseMeta,
+    RequestError,
+    TokenLogprob,
+    TranscriptMeta,
+)
 from tests.http.engines import RATE, VOICES, WORD_SECONDS, tone
 
 SECONDS_PER_WORD = 0.5
@@ -17,7 +26,11 @@ def note(stage, event, text=""):
 
 
 class Listen(
-    Engine, tasks={"chat", "transcription"}, params={"prompt"}, resumes=True, streams_input=True
+    Engine,
+    tasks={"chat", "transcription"},
+    params={"prompt", "language", "languages", "token_logprobs"},
+    resumes=True,
+    streams_input=True,
 ):
     """Hears the words w0, w1, … at an even pace, and then `end`, which is never stable."""
 
@@ -25,16 +38,28 @@ class Listen(
         if request.live and request.params.get("prompt") == "no streams":
             raise RequestError("not live")
         said, seconds = sum(bool(chunk.text) for chunk in request.delivered), 0
-        note("listen", "began")
+        note("listen", "began", request.params.get("language"))
+
+        def tokens(text):
+            return [TokenLogprob(text, -1, list(text.encode()))] * (
+                "token_logprobs" in request.params
+            )
+
+        def caption(text):
+            return Chunk(
+                text=text, meta=TranscriptMeta(language="fr", logprobs=tokens(text)).to_dict()
+            )
+
         try:
             async for chunk in inputs:
                 seconds += chunk.audio.seconds
                 while said < int(seconds / SECONDS_PER_WORD):
-                    yield Chunk(text=f" w{said}")
+                    yield caption(f" w{said}")
                     said += 1
                 if pause := PauseMeta.from_chunk(chunk).pause:
-                    yield Chunk(meta=DraftMeta(pause=pause, draft=" end").to_dict())
-            yield Chunk(text=" end")
+                    draft = DraftMeta(pause=pause, draft=" end", draft_logprobs=tokens(" end"))
+                    yield Chunk(meta=draft.to_dict())
+            yield caption(" end")
         finally:
             note("listen", "ended")
 
@@ -59,7 +84,7 @@ class Speak(Engine, tasks={"chat", "speech"}, params={"voice"}, streams_input=Tr
     async def load(self):
         self.config.voices = list(VOICES)
 
-    async def generate(self, request, inputs):
+    def generate(self, request, inputs):
         voice, text = request.params.get("voice", "low"), ""
 
         def speak(phrase):
@@ -68,7 +93,7 @@ class Speak(Engine, tasks={"chat", "speech"}, params={"voice"}, streams_input=Tr
             audio = Audio(tone(VOICES[voice], WORD_SECONDS * len(phrase.split())), RATE)
             return Chunk(audio=audio, meta={} if voice == "echo" else {"spoken": phrase})
 
-        async for chunk in inputs:
+        for chunk in inputs:
             *phrases, text = (text + chunk.text).split("|")
             for phrase in phrases:
                 yield speak(phrase)

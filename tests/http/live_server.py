@@ -17,7 +17,7 @@ def serve_live_engines(folder):
     manifest = omnimodel(
         stage("listen", takes=["audio"], maxConcurrency=1),
         stage("think", colocateWith="listen"),
-        stage("speak", gives=["audio"], colocateWith="listen"),
+        stage("speak", gives=["audio"], colocateWith="listen", maxConcurrency=1),
         name=MODEL,
     )
     journal = folder / "journal"

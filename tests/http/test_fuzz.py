@@ -142,6 +142,14 @@ def test_a_part_whose_name_is_not_utf_8_is_refused(server, path, name):
     assert (status, response["error"]["code"]) == (400, "invalid_form")
 
 
+def test_a_field_that_is_not_utf_8_is_named(server):
+    head, name, rest = FORM.partition(b'"language"\r\n\r\n')
+    status, response = send(
+        server, "/v1/audio/transcriptions", head + name + b"\xff" + rest, MULTIPART
+    )
+    assert (status, response["error"]["param"]) == (400, "language")
+
+
 PNG = {"image_url": f"data:image/png;base64,{b64(picture('PNG'))}"}
 EDIT = {"prompt": "fog", "images": [PNG], "mask": PNG, "size": "auto", "output_format": "webp"}
 FUNCTION = {"type": "function", "function": {"name": "f", "parameters": {"maximum": 1}}}

@@ -31,6 +31,8 @@ def params_seen(response):
         ({}, None),
         ({"reasoning_effort": "low", "verbosity": "low"}, "reasoning_effort, verbosity"),
         ({"tools": TOOLS, "tool_choice": "none"}, "tool_choice, tools"),
+        ({"tools": [{"type": "custom"}], "tool_choice": "none"}, "tools"),
+        ({"language": "auto"}, "language"),
         ({"functions": [{"name": "f"}], "function_call": "none"}, "functions"),
         ({"top_p": 1, "user": "u", "metadata": {"n": 2**70}}, "metadata, top_p, user"),
         ({"audio": {"voice": "alloy", "format": "wav"}}, "audio"),
@@ -47,14 +49,29 @@ def test_a_stage_that_supports_a_hint_is_given_it(tool_server):
     assert "omnistage-ignored" not in response.headers
 
 
+def test_a_chat_offers_only_its_allowed_tools(tool_server):
+    tools = [{"type": "function", "function": {"name": "time"}}, *TOOLS]
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS}}
+    response = chat(tool_server, "hi", tools=tools, tool_choice=choice)
+    assert params_seen(response) == {"tools": TOOLS, "tool_choice": "required"}
+
+
+def test_a_hosted_tool_that_may_not_be_called_is_named(server):
+    response = post(
+        server, "responses", input="Hi", tools=[{"type": "web_search"}], tool_choice="none"
+    )
+    assert response.headers["omnistage-ignored"] == "tools"
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_an_engine_can_name_a_field_that_it_could_not_use(server, stream):
     assert chat(server, "shrug", mood=1, stream=stream).headers["omnistage-ignored"] == "mood"
 
 
-def test_speech_names_its_instructions_and_a_voice_of_openai(server):
-    response = post(server, "audio/speech", input="Hi.", voice="ash", instructions="Whisper.")
-    assert response.headers["omnistage-ignored"] == "instructions, voice"
+def test_speech_names_its_instructions_any_language_and_a_voice_of_openai(server):
+    hints = {"voice": "ash", "instructions": "Whisper.", "language": "Auto"}
+    response = post(server, "audio/speech", input="Hi.", **hints)
+    assert response.headers["omnistage-ignored"] == "instructions, language, voice"
 
 
 def test_openais_model_names_mean_a_model_that_lists_no_names(omni):

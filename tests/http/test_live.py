@@ -135,6 +135,29 @@ def test_more_speakers_than_slots_all_get_captions(live, speech):
         assert live.journal.texts("listen", "ended") == []
 
 
+@pytest.mark.parametrize("streamed", [True, False], ids=["streamed", "uploaded"])
+def test_captions_and_their_transcript_have_logprobs_if_asked(realtime, speech, streamed):
+    realtime.configure(include=["item.input_audio_transcription.logprobs"])
+    if streamed:
+        say(realtime, speech, silence=0.25)
+        realtime.until(CAPTION)
+    say(realtime, speech, silence=0.8)
+    done = realtime.until("transcription.completed")
+    assert done.transcript.endswith(" end")
+    assert [each.token.strip() for each in done.logprobs] == done.transcript.split()
+    deltas = [event for event in realtime.events if event.type.endswith(CAPTION)]
+    assert [each for delta in deltas for each in delta.logprobs] == done.logprobs
+
+
+@pytest.mark.parametrize(("language", "detected"), [("auto", ["fr"]), ("fr", [])])
+def test_auto_reaches_a_recogniser_that_knows_it(live, realtime, speech, language, detected):
+    realtime.configure(audio={"input": {"transcription": {"language": language}}})
+    say(realtime, speech, silence=0.8)
+    done = realtime.until("transcription.completed")
+    assert live.journal.texts("listen", "began") == [language]
+    assert ([each.code for each in done.languages or ()], done.logprobs) == (detected, None)
+
+
 def test_clearing_the_buffer_ends_its_captions(live, realtime, speech):
     say(realtime, speech)
     cleared = realtime.until(CAPTION).item_id
@@ -249,6 +272,18 @@ def test_speech_starts_before_the_text_ends_and_the_socket_serves_again(live):
         assert client.event() == done | {"utterance_index": 1, "total_sentences": 1}
         with pytest.raises(websockets.ConnectionClosedOK):
             client.event()
+
+
+def test_a_client_that_is_slow_with_its_text_holds_no_slot(live):
+    with speech_stream(live) as slow, speech_stream(live) as other:
+        slow.text("One| t")
+        slow.sentence()
+        other.text("Three|")
+        assert other.sentence()[0]["sentence_text"] == "Three"
+        body = json.dumps({"input": "Four", "response_format": "pcm"})
+        assert send(live, "/v1/audio/speech", body)[0] == 200
+        slow.text("wo|")
+        assert slow.sentence()[0]["sentence_text"] == "two"
 
 
 def test_the_connection_stays_open_until_the_client_has_read_the_close_frame(live):

@@ -83,3 +83,16 @@ def test_hints_are_accepted_by_stages_that_have_no_use_for_them(realtime):
     realtime.talk(tone(300, 0.5, 24_000))
     realtime.send("input_audio_buffer.commit")
     assert realtime.respond().output[0].content[0].transcript == "You said: 300 Hz for 0.5 s"
+
+
+def test_an_audio_format_without_a_type_is_pcm(realtime):
+    realtime.configure(audio={"input": {"format": {"type": "audio/pcmu"}}})
+    session = realtime.configure(audio={"input": {"format": {"rate": 24_000}}})
+    assert session.audio.input.format.type == "audio/pcm"
+
+
+def test_logprobs_are_refused_if_the_recogniser_has_none(realtime):
+    session = {"type": "realtime", "include": ["item.input_audio_transcription.logprobs"]}
+    realtime.send("session.update", session=session)
+    error = realtime.until("error").error
+    assert (error.code, error.param) == ("unsupported_parameter", "include")

@@ -285,5 +285,5 @@ def test_without_a_store_the_cure_is_named(server):
             upload(client, "a", clip(0))
         with pytest.raises(openai.BadRequestError, match=r"no spec\.store"):
             conversation(client, input="show", previous_response_id="resp_1")
-        assert_mimics(speak(client, ref_audio=b64(clip(12))), 12)
+        assert_mimics(speak(client, "anything", ref_audio=b64(clip(12))), 12)
         assert httpx2.get(f"{url}/v1/audio/voices", headers=AUTH).json()["uploaded_voices"] == []

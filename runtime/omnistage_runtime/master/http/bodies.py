@@ -178,11 +178,19 @@ async def read_parts(ctx: RequestContext) -> list[FormPart]:
             if filename is None:
                 check_text_size(text_bytes := text_bytes + size)
                 ctx.memory.grow(TEXT_COPIES * size)
-            value = file.read().decode("utf-8-sig") if filename is None else file
+            value = _read_text(file, name) if filename is None else file
             parts.append(FormPart(name, value, filename, part.headers.get("Content-Type")))
     except (ValueError, TypeError, KeyError, RuntimeError, AssertionError) as error:
         raise ClientError(400, "the multipart form is malformed", code="invalid_form") from error
     return parts
+
+
+def _read_text(file: IO[bytes], name: str) -> str:
+    try:
+        return file.read().decode("utf-8-sig")
+    except UnicodeDecodeError:
+        message = f"the form's field {name[:100]} is not text in UTF-8"
+        raise ClientError(400, message, code="invalid_form", param=name[:100]) from None
 
 
 async def _read_part(

@@ -6,12 +6,8 @@ from msgspec import Meta, Struct
 
 from omnistage_api.graph import Kind
 from omnistage_runtime.master.http.affinity import affinity_key
-from omnistage_runtime.master.http.audio_output import (
-    AudioFormat,
-)
-from omnistage_runtime.master.http.context import (
-    RequestContext,
-)
+from omnistage_runtime.master.http.audio_output import AudioFormat
+from omnistage_runtime.master.http.context import RequestContext
 from omnistage_runtime.master.http.fields import (
     PositiveInt,
     VoiceId,
@@ -31,6 +27,8 @@ from omnistage_runtime.master.http.tools import (
     ResponseFormat,
     Tool,
     ToolChoice,
+    apply_allowed_tools,
+    drop_uncallable_tools,
     format_fields,
     tool_fields,
 )
@@ -98,6 +96,9 @@ async def build_chat_request(
     ctx: RequestContext, reader: PartReader, fields: dict[str, Any]
 ) -> tuple[ChatBody, InferenceRequest]:
     """The body that it returns has no messages, so that their base64 is freed before the answer."""
+    apply_allowed_tools(fields)
+    if drop_uncallable_tools(fields):
+        ctx.ignore("tools")
     body, extras = parse(fields, ChatBody)
     model = ctx.resolve_model(body.model)
     if body.functions and fields.get("function_call") == "none":
@@ -111,7 +112,7 @@ async def build_chat_request(
         if "text" not in wants:
             wants = spoken_output_kinds(ctx, inputs)
         if body.audio:
-            extras |= ctx.voice_param(body.audio.voice)
+            extras |= ctx.voice_param(body.audio.voice, has_clip=bool(extras.get("ref_audio")))
             if body.audio.voice and "voice" not in extras:
                 ctx.ignore("audio.voice")
         extras = await with_clip(ctx, extras, ctx.memory)

@@ -41,12 +41,11 @@ from omnistage_runtime.master.http.executors import run_live
 from omnistage_runtime.master.http.fields import VoiceId, voice_param
 from omnistage_runtime.master.http.hints import (
     BOOKKEEPING_FIELDS,
-    HINTS,
     IGNORED_HEADER,
     header_value,
     is_openai_model,
+    optional_fields,
     reported_names,
-    tool_hints,
 )
 from omnistage_runtime.master.http.keys import presented_key
 from omnistage_runtime.master.http.timeline import RequestTimeline
@@ -173,8 +172,13 @@ class RequestContext:
         """None if the model has no store, or cannot clone a voice."""
         return self.app.voices if self.app.voices and may_clone(self.graph) else None
 
-    def voice_param(self, voice: str | VoiceId) -> dict[str, str]:
-        """A name that the model lacks may be a stored voice, which `dispatch` looks up."""
+    def voice_param(self, voice: str | VoiceId, *, has_clip: bool = False) -> dict[str, str]:
+        """A name that the model lacks may be a stored voice, which `dispatch` looks up.
+
+        A clip to clone overrides the voice, which OpenAI's clients must send all the same.
+        """
+        if has_clip and may_clone(self.graph):
+            return {}
         return voice_param(voice, self.voices, may_be_stored=self.stored_voices is not None)
 
     @property
@@ -232,7 +236,7 @@ class RequestContext:
         """`fields` may hold `messages`, `seed` and `affinity`.
 
         `hints` are names in `params` and `sampling` that are dropped, and not refused, if no stage
-        supports them. Those in `HINTS` need not be listed.
+        supports them. Those that `optional_fields` gives need not be listed.
         """
         params, sampling = params or {}, sampling or {}
         self.ignore(*BOOKKEEPING_FIELDS.intersection(params))
@@ -243,7 +247,7 @@ class RequestContext:
             if not (route and honours(route.sampling_stage, "tool_choice")):
                 sampling = sampling | {"tools": []}  # or a stage that takes tools would call them
                 self.ignore("tools")
-        optional = HINTS.union(hints, tool_hints(sampling, fields.get("messages", ())))
+        optional = optional_fields(params, sampling, fields.get("messages", ())).union(hints)
         return InferenceRequest(
             id=new_id(),
             task=task,

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from omnistage_runtime.chunk import Chunk
+from omnistage_runtime.media.language_codes import means_detect
 
 IGNORED_HEADER = "omnistage-ignored"
 MAX_NAMES = 32
@@ -36,7 +37,15 @@ def is_openai_model(name: str) -> bool:
     return _OPENAI_MODEL.fullmatch(name) is not None
 
 
-def tool_hints(sampling: Mapping[str, Any], turns: Iterable[Mapping[str, Any]]) -> tuple[str, ...]:
+def optional_fields(
+    params: Mapping[str, Any], sampling: Mapping[str, Any], turns: Iterable[Mapping[str, Any]]
+) -> frozenset[str]:
+    """Returns the names of the fields that are dropped if no stage supports them."""
+    detects = isinstance(language := params.get("language"), str) and means_detect(language)
+    return HINTS.union(_tool_hints(sampling, turns), ["language"] if detects else [])
+
+
+def _tool_hints(sampling: Mapping[str, Any], turns: Iterable[Mapping[str, Any]]) -> tuple[str, ...]:
     """Returns the tool fields that a stage can do without, because no tool may be called.
 
     A history with tool calls still needs `tools`: a stage without them would misread it.

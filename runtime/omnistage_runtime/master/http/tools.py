@@ -1,12 +1,12 @@
 """Tool calling and structured output: validates `tools`, `tool_choice` and `response_format`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
-from omnistage_runtime.master.http.fields import invalid
+from omnistage_runtime.master.http.fields import convert, invalid
 from omnistage_runtime.master.http.hints import has_tool_use
 from omnistage_runtime.master.http.messages import Turn
 
@@ -40,6 +40,54 @@ class ResponseFormat(Struct, omit_defaults=True):
     json_schema: JsonSchema | None = None
 
 
+class _AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[Tool]
+
+
+class _AllowedToolsChoice(Struct):
+    allowed_tools: _AllowedTools
+
+
+class _RestrictedTools(Struct):
+    tool_choice: _AllowedToolsChoice
+    tools: list[Tool] = []
+
+
+def apply_allowed_tools(fields: dict[str, Any]) -> None:
+    """Rewrites a chat whose `tool_choice` is `allowed_tools`, so that it offers only those."""
+    choice = fields.get("tool_choice")
+    if not (isinstance(choice, dict) and choice.get("type") == "allowed_tools"):
+        return
+    given = convert(fields, _RestrictedTools)
+    allowed = given.tool_choice.allowed_tools
+    names = {tool.function.name for tool in allowed.tools}
+    check_offered(names, [tool.function.name for tool in given.tools])
+    offered = zip(fields.get("tools", ()), given.tools, strict=True)
+    fields["tools"] = [raw for raw, tool in offered if tool.function.name in names]
+    fields["tool_choice"] = allowed.mode
+
+
+def drop_uncallable_tools(fields: dict[str, Any]) -> bool:
+    """With `tool_choice: "none"`, removes the tools that are not functions, such as web search.
+
+    Returns whether there were any.
+    """
+    if fields.get("tool_choice") != "none" or not isinstance(tools := fields.get("tools"), list):
+        return False
+    fields["tools"] = [
+        tool
+        for tool in tools
+        if not isinstance(tool, dict) or tool.get("type", "function") == "function"
+    ]
+    return len(fields["tools"]) < len(tools)
+
+
+def check_offered(chosen: Collection[str], offered: Collection[str]) -> None:
+    for name in sorted(set(chosen).difference(offered)):
+        raise invalid("tool_choice", f"tool_choice names {name!r}, which is not in tools")
+
+
 def tool_fields(
     tools: Sequence[Tool], choice: ToolChoice, parallel: bool, turns: Sequence[Turn]
 ) -> dict[str, Any]:
@@ -48,10 +96,8 @@ def tool_fields(
     If no tools are offered but the history has tool calls, `tools` is an empty list. A stage
     without tool support then rejects the request instead of misreading the history.
     """
-    names = [tool.function.name for tool in tools]
-    if isinstance(choice, Tool) and choice.function.name not in names:
-        message = f"tool_choice names {choice.function.name!r}, which is not in tools"
-        raise invalid("tool_choice", message)
+    if isinstance(choice, Tool):
+        check_offered([choice.function.name], [tool.function.name for tool in tools])
     if choice == "required" and not tools:
         message = "tool_choice is required, and there are no tools"
         raise invalid("tool_choice", message)

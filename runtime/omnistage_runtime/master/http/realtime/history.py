@@ -9,7 +9,7 @@ from omnistage_runtime.master.http.realtime.conversation import (
     drop_audio,
 )
 from omnistage_runtime.master.http.realtime.response import RealtimeResponse
-from omnistage_runtime.master.http.realtime.settings import TranscriptionSettings
+from omnistage_runtime.master.http.realtime.settings import SessionSettings
 from omnistage_runtime.master.http.realtime.state import SessionState
 from omnistage_runtime.master.http.realtime.transcriber import Transcriber
 from omnistage_runtime.master.http.realtime.transcript import TurnTranscript
@@ -58,14 +58,11 @@ class History:
             self._state.outbox.send(f"conversation.item.{step}", **fields)
         if item.has_audio:
             self.transcriber.items.add(item)
-            settings = self._state.settings.audio.input.transcription
-            item.transcribing = self._state.spawn(self._transcribe(item, settings, begun))
+            work = self._transcribe(item, self._state.settings, begun)
+            item.transcribing = self._state.spawn(work)
 
     async def _transcribe(
-        self,
-        item: ConversationItem,
-        settings: TranscriptionSettings | None,
-        begun: TurnTranscript | None,
+        self, item: ConversationItem, settings: SessionSettings, begun: TurnTranscript | None
     ) -> None:
         await self.transcriber.transcribe(item, settings, begun)
         state = self._state

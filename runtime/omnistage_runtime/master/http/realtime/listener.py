@@ -23,7 +23,8 @@ from omnistage_runtime.master.http.realtime.input_audio import (
 from omnistage_runtime.master.http.realtime.open_turn import OpenTurn, has_live_recogniser
 from omnistage_runtime.master.http.realtime.responder import Responder
 from omnistage_runtime.master.http.realtime.state import SessionState
-from omnistage_runtime.master.http.realtime.transcript import TurnTranscript
+from omnistage_runtime.master.http.realtime.transcriber import TranscriptEvents
+from omnistage_runtime.master.http.realtime.transcript import Caption, TurnTranscript
 
 LIVE_AUDIO_SECONDS = 2
 """Audio that comes this much faster than it plays is an upload, and is handled as bulk work."""
@@ -177,8 +178,7 @@ class Listener:
             span = {"audio_start_ms": start_ms, "audio_end_ms": end_ms}
             self._state.outbox.send("input_audio_buffer.timeout_triggered", item_id=item.id, **span)
             self._add(item)
-            send = self._history.transcriber.sender(item.id, 0, settings.audio.input.transcription)
-            usage = {"type": "duration", "seconds": (end_ms - start_ms) / 1000}
-            send("completed", transcript="", usage=usage)
+            events = TranscriptEvents(self._state.outbox, settings, item.id)
+            events.completed(Caption(), (end_ms - start_ms) / 1000)
             if settings.answers_turns:
                 self._responder.answer_turn()

@@ -19,7 +19,7 @@ from omnistage_runtime.master.http.realtime.conversation import (
 from omnistage_runtime.master.http.realtime.input_audio import InputAudioBuffer, SpeechStopped
 from omnistage_runtime.master.http.realtime.responder import Responder
 from omnistage_runtime.master.http.realtime.state import SessionState
-from omnistage_runtime.master.http.realtime.transcriber import Transcriber
+from omnistage_runtime.master.http.realtime.transcriber import Transcriber, TranscriptEvents
 from omnistage_runtime.master.http.realtime.transcript import TurnTranscript
 from omnistage_runtime.media.voice_activity import FRAME_MS
 
@@ -101,10 +101,9 @@ class OpenTurn:
             self._transcript.cancel()
 
     def _go_live(self) -> None:
-        settings = self._state.settings.audio.input.transcription
-        send = self._transcriber.sender(self.item_id, 0, settings)
-        self.live, self._transcript = True, self._transcriber.new_transcript(settings)
-        self._transcript.publish(lambda delta: send("delta", delta=delta))
+        state = self._state
+        self.live, self._transcript = True, self._transcriber.new_transcript(state.settings)
+        self._transcript.publish(TranscriptEvents(state.outbox, state.settings, self.item_id).delta)
 
     def _stream(self, buffer: InputAudioBuffer, pause: bool) -> None:
         if self._transcript and (pause or buffer.end_ms - self._sent_ms >= PIECE_MS):
@@ -128,8 +127,7 @@ class OpenTurn:
                 self._responder.start_early(ConversationItem("user", [audio_part(audio)]))
             return
         if self._transcript is None and (audio := self._whole_turn(buffer)):
-            settings = self._state.settings.audio.input.transcription
-            self._transcript = self._transcriber.new_transcript(settings)
+            self._transcript = self._transcriber.new_transcript(self._state.settings)
             self._transcript.add_whole(audio)
         if self._transcript:
             self._transcript.on_change = self._answer_from_text

@@ -25,6 +25,7 @@ from omnistage_runtime.master.http.realtime.settings import (
 )
 from omnistage_runtime.master.http.realtime.state import SessionState
 from omnistage_runtime.master.http.realtime.trimming import MAX_CHARACTERS
+from omnistage_runtime.master.http.recognizer_params import no_logprobs_error, supports
 from omnistage_runtime.master.http.voice_cloning import check_stored_voice
 from omnistage_runtime.master.memory import Reservation
 
@@ -68,6 +69,9 @@ def _changed_settings(
     if settings.audio.input.turn_detection and not HAS_VAD:
         message = "turn detection needs omnistage[speech] in the master's image"
         raise ClientError(400, message, param="audio.input.turn_detection")
+    recognizer = ctx.find_route("transcription", {"audio"}, {"text"}) if settings.include else None
+    if not supports(recognizer, "token_logprobs"):
+        raise no_logprobs_error()
     calls_tools = settings.tools and settings.tool_choice != "none"
     route = ctx.find_route("chat", {"text"}, {"text"}) if calls_tools else None
     if route and (stage := route.sampling_stage).params is not None and "tools" not in stage.params:

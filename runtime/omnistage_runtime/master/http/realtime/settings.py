@@ -12,8 +12,6 @@ from omnistage_runtime.master.http.fields import (
     VoiceId,
     convert,
     invalid,
-    non_default_fields,
-    unsupported,
 )
 from omnistage_runtime.master.http.tools import Function, Tool, ToolChoice
 
@@ -26,7 +24,6 @@ SILENCE_MS = {"low": 1200, "medium": 700, "auto": 700, "high": 400}
 MAX_SETTINGS_BYTES = 2**20
 MAX_TOOL_VALUES = 100_000
 
-_ANY_LANGUAGE = ("language", "auto")
 _OFF_WHEN_NULL = {"transcription", "turn_detection"}
 _REPLACED_WHOLE = {"format", "turn_detection", "truncation"}
 _IGNORED = {"id", "object", "tracing", "noise_reduction", "delay"}
@@ -57,12 +54,6 @@ class TranscriptionSettings(Struct, forbid_unknown_fields=True, omit_defaults=Tr
     prompt: PromptText = ""
     languages: Hints = []
     keywords: Hints = []
-
-    @property
-    def params(self) -> dict[str, Any]:
-        """The request fields for the recogniser."""
-        params = non_default_fields(self, "language", "prompt", "languages", "keywords")
-        return {name: value for name, value in params.items() if (name, value) != _ANY_LANGUAGE}
 
 
 class TurnDetection(Struct, forbid_unknown_fields=True):
@@ -129,7 +120,7 @@ class SessionSettings(Struct, forbid_unknown_fields=True):
     parallel_tool_calls: bool = True
     truncation: Literal["auto", "disabled"] | RetentionRatio = "auto"
     reasoning: Reasoning | None = None
-    include: list[str] = []
+    include: list[Literal["item.input_audio_transcription.logprobs"]] = []
 
     @property
     def answers_turns(self) -> bool:
@@ -148,10 +139,7 @@ def apply_update(settings: SessionSettings, changes: dict[str, Any]) -> SessionS
     if not changes:
         return settings
     settings_size(changes)
-    result = convert(_merge(msgspec.to_builtins(settings), changes), SessionSettings)
-    if result.include:
-        raise unsupported("include")
-    return result
+    return convert(_merge(msgspec.to_builtins(settings), changes), SessionSettings)
 
 
 def settings_size(settings: SessionSettings | dict[str, Any]) -> int:
@@ -177,7 +165,9 @@ def _merge(old: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
         if isinstance(value, dict) and name != "voice":
             kept = None if name in _REPLACED_WHOLE else old.get(name)
             value = _merge(kept if isinstance(kept, dict) else {}, value)
-            if value.get("type") == "semantic_vad":
+            if name == "format":
+                value.setdefault("type", "audio/pcm")
+            elif value.get("type") == "semantic_vad":
                 if not (silence := SILENCE_MS.get(str(value.pop("eagerness", "auto")))):
                     message = f"eagerness must be one of {', '.join(SILENCE_MS)}"
                     raise invalid("audio.input.turn_detection.eagerness", message)

@@ -1,18 +1,53 @@
 """Transcribes a Realtime session's spoken items in the background, and sends their events."""
 
 import asyncio
-from collections.abc import Callable
+from dataclasses import dataclass
 
+from omnistage_runtime.chunk import Audio
 from omnistage_runtime.master.errors import ApiError, OverloadedError
-from omnistage_runtime.master.http.realtime.conversation import ConversationItem, ItemPart
-from omnistage_runtime.master.http.realtime.settings import TranscriptionSettings
+from omnistage_runtime.master.http.realtime.conversation import ConversationItem
+from omnistage_runtime.master.http.realtime.outbox import Outbox
+from omnistage_runtime.master.http.realtime.settings import SessionSettings
 from omnistage_runtime.master.http.realtime.state import SessionState
-from omnistage_runtime.master.http.realtime.transcript import TurnTranscript
+from omnistage_runtime.master.http.realtime.transcript import Caption, TurnTranscript
+from omnistage_runtime.master.http.recognizer_params import recognizer_params
 from omnistage_runtime.master.memory import forget_frames
+from omnistage_runtime.media.language_codes import means_detect
 
 MAX_RUNNING = 4
 MAX_WAITING = 1024
 _EVENT = "conversation.item.input_audio_transcription"
+
+
+@dataclass(frozen=True)
+class TranscriptEvents:
+    """Sends the transcription events of one part of an item, if the client wants transcripts."""
+
+    outbox: Outbox
+    settings: SessionSettings
+    item_id: str
+    index: int = 0
+
+    def delta(self, caption: Caption) -> None:
+        self._send("delta", delta=caption.text, **self._logprobs(caption))
+
+    def completed(self, transcript: Caption, seconds: float) -> None:
+        fields, wanted = self._logprobs(transcript), self.settings.audio.input.transcription
+        if transcript.languages and wanted and means_detect(wanted.language):
+            fields["languages"] = [{"code": code} for code in transcript.languages]
+        usage = {"type": "duration", "seconds": round(seconds, 3)}
+        self._send("completed", transcript=transcript.text, usage=usage, **fields)
+
+    def failed(self, error: ApiError) -> None:
+        self._send("failed", error=error.body()["error"])
+
+    def _logprobs(self, caption: Caption) -> dict[str, object]:
+        return {"logprobs": caption.logprobs} if self.settings.include else {}
+
+    def _send(self, step: str, **fields: object) -> None:
+        if self.settings.audio.input.transcription:
+            location = {"item_id": self.item_id, "content_index": self.index}
+            self.outbox.send(f"{_EVENT}.{step}", **location, **fields)
 
 
 class Transcriber:
@@ -29,62 +64,51 @@ class Transcriber:
             message = f"{MAX_WAITING} turns are waiting to be transcribed: send audio more slowly"
             raise OverloadedError(429, message, code="overloaded")
 
-    def new_transcript(self, settings: TranscriptionSettings | None) -> TurnTranscript:
-        return TurnTranscript(self._state, self._slots, settings.params if settings else {})
-
-    def sender(
-        self, item_id: str, index: int, settings: TranscriptionSettings | None
-    ) -> Callable[..., None]:
-        """Returns a function that sends one part's events, if the client wants transcripts."""
-
-        def send(step: str, **fields: object) -> None:
-            if settings:
-                location = {"item_id": item_id, "content_index": index}
-                self._state.outbox.send(f"{_EVENT}.{step}", **location, **fields)
-
-        return send
+    def new_transcript(self, settings: SessionSettings) -> TurnTranscript:
+        params = {}
+        if wanted := settings.audio.input.transcription:
+            route = self._state.ctx.find_route("transcription", {"audio"}, {"text"})
+            params = recognizer_params(route, wanted, logprobs=bool(settings.include))
+        return TurnTranscript(self._state, self._slots, params)
 
     async def transcribe(
-        self,
-        item: ConversationItem,
-        settings: TranscriptionSettings | None,
-        begun: TurnTranscript | None,
+        self, item: ConversationItem, settings: SessionSettings, begun: TurnTranscript | None
     ) -> None:
         """Runs even if the client wants no transcript, because later turns use it as history.
 
         `begun` is the transcript of the item's only part, if it was started during the speech.
         """
         for index, part in enumerate(item.parts):
-            send = self.sender(item.id, index, settings)
+            if part.text is not None or not part.media or "audio" not in part.media:
+                continue
+            audio = part.media["audio"]
+            events = TranscriptEvents(self._state.outbox, settings, item.id, index)
             try:
-                await self._transcribe_part(part, settings, begun, send)
+                transcript = await self._transcribe_audio(audio, settings, begun, events)
             except ApiError as error:
-                send("failed", error=forget_frames(error).body()["error"])
+                events.failed(forget_frames(error))
                 if error.final:
                     part.drop_audio()
+            else:
+                part.text = transcript.text
+                events.completed(transcript, audio.seconds)
 
-    async def _transcribe_part(
+    async def _transcribe_audio(
         self,
-        part: ItemPart,
-        settings: TranscriptionSettings | None,
+        audio: Audio,
+        settings: SessionSettings,
         begun: TurnTranscript | None,
-        send: Callable[..., None],
-    ) -> None:
-        if part.text is not None or not part.media or "audio" not in part.media:
-            return
-        audio = part.media["audio"]
+        events: TranscriptEvents,
+    ) -> Caption:
         if begun:
-            begun.publish(lambda delta: send("delta", delta=delta))
+            begun.publish(events.delta)
             try:
-                part.text = await begun.result()
+                return await begun.result()
             except ApiError as error:
                 if begun.text or error.final:  # a second try could contradict the captions
                     raise
                 forget_frames(error)
-        if part.text is None:
-            whole = self.new_transcript(settings)
-            whole.publish(lambda delta: send("delta", delta=delta))
-            whole.add_whole(audio)
-            part.text = await whole.result()
-        usage = {"type": "duration", "seconds": round(audio.seconds, 3)}
-        send("completed", transcript=part.text, usage=usage)
+        whole = self.new_transcript(settings)
+        whole.publish(events.delta)
+        whole.add_whole(audio)
+        return await whole.result()

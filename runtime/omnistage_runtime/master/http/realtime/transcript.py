@@ -7,51 +7,79 @@ speech starts a new one after each long pause, so that no request stays open dur
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from omnistage_runtime.chunk import Audio, Chunk
 from omnistage_runtime.master.errors import ApiError, StageError
 from omnistage_runtime.master.http.realtime.state import SessionState
+from omnistage_runtime.master.http.recognizer_params import RECOGNIZER_HINTS
 from omnistage_runtime.master.memory import Reservation, forget_frames
 from omnistage_runtime.master.scheduling.input_log import InputLog
-from omnistage_runtime.meta import DraftMeta, PauseMeta
+from omnistage_runtime.media.language_codes import language_code
+from omnistage_runtime.meta import DraftMeta, PauseMeta, TokenLogprob
 
 MAX_CHARACTERS_PER_SECOND = 100
 """A longer transcript, beyond a first 2,000 characters, comes from a model that is looping."""
+
+
+@dataclass(frozen=True)
+class Caption:
+    """Some or all of a transcript."""
+
+    text: str = ""
+    logprobs: tuple[TokenLogprob, ...] = ()
+    languages: tuple[str, ...] = ()
+    """Codes, in the order in which they are first spoken."""
+
+    def __add__(self, more: "Caption") -> "Caption":
+        languages = tuple(dict.fromkeys(self.languages + more.languages))
+        return Caption(self.text + more.text, self.logprobs + more.logprobs, languages)
+
+
+class _ReplyMeta(DraftMeta, frozen=True, kw_only=True):
+    language: str | None = None
+    logprobs: list[TokenLogprob] = []
+
+    def caption(self, text: str, logprobs: list[TokenLogprob]) -> Caption:
+        languages = (language_code(self.language),) if self.language and text.strip() else ()
+        return Caption(text, tuple(logprobs), languages)
 
 
 class Stretch:
     """Tracks what was sent to one transcription request, and the text that has come back."""
 
     def __init__(self) -> None:
-        self.text = ""
+        self.final = Caption()
         """Final text that the transcript has not taken yet."""
-        self.draft: str | None = None
+        self.draft: Caption | None = None
         """The rest of the text, if no more audio follows the pause that was sent last."""
         self.seconds = 0.0
         self.closed = self.done = False
         self._pauses = self._pause = self._characters = 0
-        self._after_draft = ""
+        self._after_draft = Caption()
 
     def next_chunk(self, audio: Audio, pause: bool) -> Chunk:
         """Returns the chunk to send for more audio, which makes any draft obsolete."""
-        self.text, self._after_draft, self.draft = self.text + self._after_draft, "", None
+        self.final += self._after_draft
+        self.draft, self._after_draft = None, Caption()
         self.seconds += audio.seconds
         self._pauses += pause
         self._pause = self._pauses if pause else 0
         return Chunk(audio=audio, meta=PauseMeta(pause=self._pause).to_dict())
 
     def receive(self, chunk: Chunk) -> None:
-        meta = DraftMeta.from_valid_keys(chunk)
-        self._characters += len(chunk.text)
+        meta = _ReplyMeta.from_valid_keys(chunk)
+        caption = meta.caption(chunk.text, meta.logprobs)
+        self._characters += max(len(chunk.text), len(meta.logprobs))
         if self._characters + len(meta.draft) > 2000 + MAX_CHARACTERS_PER_SECOND * self.seconds:
             raise StageError(502, "its transcript is far longer than the audio", stage=chunk.source)
         if self.draft is not None:  # an answer may rest on the draft, so the draft stands
-            self._after_draft += chunk.text
+            self._after_draft += caption
             return
-        self.text += chunk.text
+        self.final += caption
         if meta.pause and meta.pause == self._pause:
-            self.draft = meta.draft
+            self.draft = meta.caption(meta.draft, meta.draft_logprobs)
             self._accept_draft()
 
     def close(self) -> None:
@@ -61,7 +89,7 @@ class Stretch:
 
     def _accept_draft(self) -> None:
         if self.closed and self.draft is not None:
-            self.text, self.done = self.text + self.draft, True
+            self.final, self.done = self.final + self.draft, True
 
 
 def continuation(text: str, more: str, *, new_stretch: bool) -> str:
@@ -80,11 +108,11 @@ class TurnTranscript:
     def __init__(
         self, state: SessionState, slots: asyncio.Semaphore, params: dict[str, Any]
     ) -> None:
-        self.text = ""
+        self._whole = Caption()
         self.error: ApiError | None = None
         self.on_change: Callable[[], None] = lambda: None
         self._state, self._slots, self._params = state, slots, params
-        self._send: Callable[[str], None] | None = None
+        self._send: Callable[[Caption], None] | None = None
         self._stretches: deque[Stretch] = deque()
         self._tasks: set[asyncio.Task[None]] = set()
         self._log: InputLog | None = None
@@ -92,12 +120,16 @@ class TurnTranscript:
         self._new_stretch = False
         self._changed = asyncio.Event()
 
-    def publish(self, send: Callable[[str], None]) -> None:
+    @property
+    def text(self) -> str:
+        return self._whole.text
+
+    def publish(self, send: Callable[[Caption], None]) -> None:
         """Calls `send` with the text so far, and then with each addition."""
         if self._send is None:
             self._send = send
             if self.text:
-                send(self.text)
+                send(self._whole)
 
     @property
     def open_seconds(self) -> float:
@@ -108,10 +140,10 @@ class TurnTranscript:
         """What the whole text will be if no more audio comes, or None if that is not known yet."""
         if self.error or len(self._stretches) > 1:
             return None
-        draft = self._stretches[0].draft if self._stretches else ""
+        draft = self._stretches[0].draft if self._stretches else Caption()
         if draft is None:
             return None
-        return (self.text + continuation(self.text, draft, new_stretch=self._new_stretch)).strip()
+        return (self.text + self._continuation(draft).text).strip()
 
     def add_whole(self, audio: Audio) -> None:
         """Adds a stretch that is complete, which a recogniser of any kind can take."""
@@ -145,7 +177,7 @@ class TurnTranscript:
             self._stretches[-1].close()
             self._advance()
 
-    async def result(self) -> str:
+    async def result(self) -> Caption:
         """Waits for the whole text. Call it once no more audio will be added."""
         self.end_stretch()
         while self._stretches:
@@ -153,7 +185,7 @@ class TurnTranscript:
             await self._changed.wait()
         if self.error:
             raise self.error
-        return self.text.strip()
+        return replace(self._whole, text=self.text.strip())
 
     def cancel(self) -> None:
         self._stretches.clear()
@@ -177,7 +209,12 @@ class TurnTranscript:
         ctx = self._state.ctx
         try:
             request = ctx.build_request(
-                "transcription", [first], {"text"}, params=self._params, more_input=log
+                "transcription",
+                [first],
+                {"text"},
+                params=self._params,
+                hints=RECOGNIZER_HINTS,
+                more_input=log,
             )
             async with self._slots, ctx.dispatch(request) as stream:
                 async for chunk in stream:
@@ -192,13 +229,15 @@ class TurnTranscript:
             self._log = None
         self._advance()
 
+    def _continuation(self, more: Caption) -> Caption:
+        return replace(more, text=continuation(self.text, more.text, new_stretch=self._new_stretch))
+
     def _advance(self) -> None:
         while self._stretches:
             stretch = self._stretches[0]
-            delta = continuation(self.text, stretch.text, new_stretch=self._new_stretch)
-            stretch.text = ""
-            if delta:
-                self.text, self._new_stretch = self.text + delta, False
+            delta, stretch.final = self._continuation(stretch.final), Caption()
+            if delta.text:
+                self._whole, self._new_stretch = self._whole + delta, False
                 if self._send:
                     self._send(delta)
             if not stretch.done:

@@ -11,7 +11,7 @@ from omnistage_runtime.master.http.fields import PositiveInt, invalid, parse, un
 from omnistage_runtime.master.http.json_scanner import Path
 from omnistage_runtime.master.http.messages import MAX_PARTS
 from omnistage_runtime.master.http.responses.input_items import Item, with_type
-from omnistage_runtime.master.http.tools import Name
+from omnistage_runtime.master.http.tools import Name, check_offered, drop_uncallable_tools
 
 Json = dict[str, Any]
 
@@ -117,6 +117,7 @@ def parse_body(fields: Json) -> tuple[ResponsesBody, Json, list[str]]:
     if isinstance(items := fields.get("input"), list):
         _check_size(items)
         fields["input"] = [with_type(item) for item in items]
+    dropped_tools = drop_uncallable_tools(fields)
     body, extras = parse(fields, ResponsesBody)
     for name in extras.keys() & _CHAT_ONLY_FIELDS:
         raise unsupported(name, f"{name}, which is a field of /v1/chat/completions,")
@@ -127,6 +128,7 @@ def parse_body(fields: Json) -> tuple[ResponsesBody, Json, list[str]]:
     unused = {
         "include": body.include,
         "reasoning.summary": body.reasoning.summary,
+        "tools": dropped_tools,
         "truncation": body.truncation == "auto",
     }
     ignored = [*(extras.keys() & UNUSED_FIELDS), *(name for name in unused if unused[name])]
@@ -170,8 +172,7 @@ def _tool_options(body: ResponsesBody) -> Json:
     options: Json = {} if body.parallel_tool_calls or not tools else {"parallel_tool_calls": False}
     if isinstance(choice, AllowedTools):
         allowed = {each.name for each in choice.tools}
-        for name in allowed - {tool.name for tool in tools}:
-            raise invalid("tool_choice", f"tool_choice names {name!r}, which is not in tools")
+        check_offered(allowed, [tool.name for tool in tools])
         tools, choice = [tool for tool in tools if tool.name in allowed], choice.mode
     if isinstance(choice, NamedFunction):
         options["tool_choice"] = {"type": "function", "function": {"name": choice.name}}

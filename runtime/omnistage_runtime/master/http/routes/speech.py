@@ -58,7 +58,7 @@ async def speak(ctx: RequestContext) -> web.StreamResponse:
     if not body.input.strip():
         raise invalid("input", "input is empty")
     params |= non_default_fields(body, "speed", "instructions")
-    params |= ctx.voice_param(body.voice)
+    params |= ctx.voice_param(body.voice, has_clip=bool(params.get("ref_audio")))
     if body.voice and "voice" not in params:
         ctx.ignore("voice")
     params = await with_clip(ctx, params, ctx.memory)

@@ -18,12 +18,12 @@ from omnistage_runtime.master.http.context import (
     new_id,
     sse_event,
 )
-from omnistage_runtime.master.http.fields import (
-    PromptText,
-    invalid,
-    non_default_fields,
-    parse,
-    unsupported,
+from omnistage_runtime.master.http.fields import PromptText, invalid, parse, unsupported
+from omnistage_runtime.master.http.recognizer_params import (
+    RECOGNIZER_HINTS,
+    no_logprobs_error,
+    recognizer_params,
+    supports,
 )
 from omnistage_runtime.master.http.subtitles import srt, vtt
 from omnistage_runtime.master.http.transcript_formats import (
@@ -33,7 +33,6 @@ from omnistage_runtime.master.http.transcript_formats import (
     verbose_words,
 )
 from omnistage_runtime.master.scheduling.request import InferenceRequest
-from omnistage_runtime.master.scheduling.route_plan import honours
 from omnistage_runtime.media.language_codes import language_name, means_detect
 from omnistage_runtime.meta import Segment
 
@@ -45,7 +44,6 @@ PIECE_SECONDS = 120
 DECODING_BYTES = 88 * 2**20
 """What cutting a piece can take: two copies of it at 48 kHz, and the separate channels."""
 
-_HINTS = ("keywords", "language", "languages", "prompt", "temperature")
 _LISTS = ("include", "keywords", "known_speaker_names", "languages", "timestamp_granularities")
 _Name = Annotated[str, Meta(max_length=256)]
 
@@ -90,7 +88,9 @@ async def _run(task: Task, ctx: RequestContext) -> web.StreamResponse:
     body, extras = _parse(ctx, task, fields)
     ctx.resolve_model(body.model)
     params = extras | _params(ctx, task, body)
-    request = ctx.build_request(task, [], {"text"}, params=params, hints=_HINTS, seed=body.seed)
+    request = ctx.build_request(
+        task, [], {"text"}, params=params, hints=RECOGNIZER_HINTS, seed=body.seed
+    )
 
     scratch = min(DECODING_BYTES, ctx.app.memory.largest // 2)
     track = await ctx.run_bulk(lambda: _open_track(files[0], ctx.limits.max_audio_seconds), scratch)
@@ -150,37 +150,22 @@ def _parse(
 
 def _params(ctx: RequestContext, task: Task, body: TranscriptionBody) -> dict[str, Any]:
     route = ctx.find_route(task, {"audio"}, {"text"})
-
-    def supported(name: str) -> bool:
-        return route is None or any(honours(stage, name) for stage in route.stages)
-
-    params = non_default_fields(body, *_HINTS)
-    if means_detect(body.language):
-        # An engine that takes `languages` knows "auto", which overrides its default language.
-        knows_auto = route and any("languages" in (stage.params or ()) for stage in route.stages)
-        if not knows_auto:
-            params.pop("language", None)
+    params = recognizer_params(route, body, logprobs=body.wants_logprobs)
     if body.response_format not in ("json", "text"):
         params["timestamps"] = True
     needs_words = body.wants_words and body.response_format == "verbose_json"
     if needs_words or body.response_format in ("diarized_json", "srt", "vtt"):
-        if supported("word_timestamps"):
+        if supports(route, "word_timestamps"):
             params["word_timestamps"] = True
         elif needs_words:
             raise _no_word_times()
-    if body.wants_logprobs:
-        if not supported("token_logprobs"):
-            raise _no_logprobs()
-        params["token_logprobs"] = True
+    if body.wants_logprobs and not supports(route, "token_logprobs"):
+        raise no_logprobs_error()
     return params
 
 
 def _no_word_times() -> ApiError:
     return unsupported("timestamp_granularities", "timing words with this model")
-
-
-def _no_logprobs() -> ApiError:
-    return unsupported("include", "including logprobs with this model")
 
 
 def _open_track(file: IO[bytes], max_seconds: float) -> "SpeechTrack":
@@ -220,7 +205,7 @@ class _Reply:
         """Fails if the engine takes a field, but its checkpoint cannot give what was asked for."""
         body, segments = self._body, self._transcript.end_piece(seconds)
         if segments and body.wants_logprobs and not self._transcript.logprobs:
-            raise _no_logprobs()
+            raise no_logprobs_error()
         needs_words = body.wants_words and body.response_format == "verbose_json"
         if needs_words and segments and not any(segment.words for segment in segments):
             raise _no_word_times()

@@ -57,10 +57,8 @@ async def read_config(ctx: RequestContext, event: dict[str, Any]) -> SpeechConfi
         raise unsupported("word_timestamps")
     if body.stream_audio and body.response_format != "pcm":
         raise invalid("response_format", "stream_audio needs the response_format pcm")
-    if str(params.get("language")).lower() == "auto":
-        del params["language"]
     params |= non_default_fields(body, "speed", "instructions")
-    params |= ctx.voice_param(body.voice or body.speaker)
+    params |= ctx.voice_param(body.voice or body.speaker, has_clip=bool(params.get("ref_audio")))
     with ctx.reservation() as memory:
         params = await with_clip(ctx, params, memory)
     await check_stored_voice(ctx, params)
