@@ -209,11 +209,11 @@ def first_audio(server, speech, pause_ms):
         return event["at"] - len(speech) / 24_000
 
 
-def measure_first_audio(server, client, model, rounds):
-    speech = synthesize(client, model, QUESTION)
+def measure_first_audio(server, client, model, args):
+    speech = synthesize(client, model, args.question)
     stages_own_time(server, speech)
     own, times = [], {pause: [] for pause in PAUSES_MS}
-    for _ in range(rounds):
+    for _ in range(args.rounds):
         own.append(stages_own_time(server, speech))
         for pause in PAUSES_MS:
             times[pause].append(first_audio(server, speech, pause))
@@ -232,7 +232,7 @@ def plain_words(timed_texts):
     return zip(*pairs, strict=True)
 
 
-def measure_captions(server, client, model, rounds):
+def measure_captions(server, client, model, args):
     speech = synthesize(client, model, STORY)
     reference = client.audio.transcriptions.create(
         model=model,
@@ -242,7 +242,7 @@ def measure_captions(server, client, model, rounds):
     )
     words, ends = plain_words((word.word, word.end) for word in reference.words)
     delays = []
-    for _ in range(rounds):
+    for _ in range(args.rounds):
         with open_conversation(server) as conversation:
             detection = {
                 "type": "server_vad",
@@ -256,7 +256,7 @@ def measure_captions(server, client, model, rounds):
             delays += [times[at + n] - ends[start + n] for n in range(size)]
     median, late, worst = np.percentile(delays, [50, 95, 100])
     print(f"\n| Caption delay, s | Median | 95% | Worst | Target |\n{'|---' * 5}|")
-    matched = f"{len(delays)} of {rounds * len(words)} words matched"
+    matched = f"{len(delays)} of {args.rounds * len(words)} words matched"
     print(f"| {matched} | {median:.2f} | {late:.2f} | {worst:.2f} | 2 |")
 
 
@@ -267,6 +267,7 @@ def main():
     parser.add_argument("--conversations", type=int, default=5)
     parser.add_argument("--interruptions", type=int, default=20)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--question", default=QUESTION, help="what `first-audio` says")
     parser.add_argument("--manifest", type=Path, default=ROOT / "examples/voice-assistant.yaml")
     args = parser.parse_args()
     if unknown := set(args.parts) - {"master", *with_models}:
@@ -283,7 +284,7 @@ def main():
             redirect_stdout(output),
         ):
             for measure in chosen:
-                measure(server, client, client.models.list().data[0].id, args.rounds)
+                measure(server, client, client.models.list().data[0].id, args)
 
 
 if __name__ == "__main__":

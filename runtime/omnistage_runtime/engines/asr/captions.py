@@ -19,7 +19,7 @@ from statistics import fmean
 
 import numpy as np
 import soxr
-from msgspec.structs import astuple, replace
+from msgspec.structs import asdict, replace
 
 from omnistage_runtime import Audio, Chunk, DraftMeta, PauseMeta, Request, TokenLogprob, Word
 from omnistage_runtime.engines.asr.recognizer import DecodeOptions, Recognizer
@@ -68,7 +68,7 @@ def with_logprobs(words: Sequence[Word], logprobs: Sequence[TokenLogprob]) -> li
         while start and missing > 0:
             start -= 1
             missing -= len(logprobs[start].bytes)
-        heard.append(HeardWord(*astuple(word), logprobs=tuple(logprobs[start:end])))
+        heard.append(HeardWord(**asdict(word), logprobs=tuple(logprobs[start:end])))
         end = start
     return heard[::-1]
 
