@@ -5,7 +5,8 @@
 
 The weights are random, and nothing is downloaded. They are arranged so that every window gives
 `--tokens` tokens of text, whoever decodes it, and the benchmark checks that. The audio is bursts of
-noise with pauses between them, so that windows are cut and languages detected as for speech.
+noise with pauses between them, so that windows are cut and languages detected as for speech. Every
+recording is new.
 
 The stock pipeline runs in this process, greedily, on batches of 30 s chunks with no overlap. It is
 told the language, and pays for neither HTTP nor decoding the files.
@@ -33,9 +34,9 @@ RATE, WINDOW_SECONDS, STOCK_BATCH = 16_000, 30, 32
 WORDS = {"timestamp_granularities": ["word"]}
 
 
-def speech_like(seconds):
+def speech_like(seconds, seed=0):
     """Returns phrases of two to five seconds, whose loudness varies at the rate of syllables."""
-    rng, parts, length = np.random.default_rng(0), [], 0
+    rng, parts, length = np.random.default_rng(seed), [], 0
     while length < seconds * RATE:
         times = np.arange(int(rng.uniform(2, 5) * RATE)) / RATE
         phrase = rng.normal(0, 0.1, len(times)) * np.sin(4 * np.pi * times) ** 2
@@ -53,14 +54,17 @@ def as_wav(samples):
 
 async def measure(base_url, seconds, clients, rounds, tokens, **fields):
     """Returns the seconds of audio and the windows that were transcribed in each second."""
-    file = "a.wav", as_wav(speech_like(seconds))
+    files = [as_wav(speech_like(seconds, seed)) for seed in range(clients * (rounds + 1))]
     async with openai.AsyncOpenAI(base_url=base_url, api_key="none", max_retries=0) as client:
 
         async def send(count):
             windows = 0
             for _ in range(count):
                 response = await client.audio.transcriptions.with_raw_response.create(
-                    model="test", file=file, response_format="verbose_json", **fields
+                    model="test",
+                    file=("a.wav", files.pop()),
+                    response_format="verbose_json",
+                    **fields,
                 )
                 segments = response.http_response.json()["segments"]
                 assert {len(each["tokens"]) for each in segments} == {tokens}, segments
@@ -102,12 +106,12 @@ def main():
     parser.add_argument("--small", action="store_true", help="a small shape, on the CPU")
     parser.add_argument("--tokens", type=int, default=100, help="text tokens in each window")
     parser.add_argument("--clients", type=int, default=16)
-    parser.add_argument("--rounds", type=int, default=4, help="recordings that each client sends")
+    parser.add_argument("--rounds", type=int, default=3, help="recordings that each client sends")
     parser.add_argument("--max-concurrency", type=int, help="the stage's, in place of its default")
     args = parser.parse_args()
     if not args.small and not torch.cuda.is_available():
         parser.error("there is no GPU: pass --small")
-    clients, long = args.clients, 240 if args.small else 1800
+    clients, long = args.clients, 240 if args.small else 600
     cases = [
         (f"{clients} clients, 2 minutes each", 120, clients, {}),
         ("The same, with `language`", 120, clients, {"language": "en"}),

@@ -112,7 +112,8 @@ def _engine(traits: EngineTraits) -> str:
         f"Takes {_list(traits.takes)} and produces {_list(traits.gives)}"
         + (f". Must come after a `{traits.follows}` stage" if traits.follows else "")
         + f". Serves {_list(traits.tasks)} requests. "
-        + f"`maxConcurrency` defaults to {traits.max_concurrency}. "
+        + f"`maxConcurrency` defaults to {traits.max_concurrency}"
+        + (f", or with `pools` to {traits.pool_concurrency}. " if traits.pool_concurrency else ". ")
         + ("Can shard over several devices. " if traits.shards else "")
         + ("" if traits.accelerated else "Runs on CPUs only. ")
         + (

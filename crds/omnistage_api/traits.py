@@ -35,6 +35,8 @@ class EngineTraits:
     options: type[EngineOptions]
     max_concurrency: int
     """The default of the stage's `maxConcurrency`."""
+    pool_concurrency: int | None = None
+    """The default instead for a stage that has `pools`, if an accelerator needs larger batches."""
     follows: str | None = None
     """For an engine that takes tensors, the engine that must produce them."""
     accelerated: bool = True

@@ -253,7 +253,7 @@ def limits(spec: OmniModelSpec) -> Limits:
 
 
 def slots(stage: StageSpec) -> int:
-    return stage.max_concurrency or _default_slots(stage.engine)
+    return stage.max_concurrency or _default_slots(stage)
 
 
 def is_path(model: str) -> bool:
@@ -261,9 +261,11 @@ def is_path(model: str) -> bool:
     return model.startswith(("/", ".", "~"))
 
 
-def _default_slots(engine: str) -> int:
-    traits = catalog.lookup(engine)
-    return traits.max_concurrency if traits else DEFAULT_SLOTS
+def _default_slots(stage: StageSpec) -> int:
+    if (traits := catalog.lookup(stage.engine)) is None:
+        return DEFAULT_SLOTS
+    on_accelerator = stage.pools and stage.devices != 0
+    return (traits.pool_concurrency if on_accelerator else None) or traits.max_concurrency
 
 
 def _inherit(stage: StageSpec, spec: OmniModelSpec) -> StageSpec:
@@ -340,7 +342,7 @@ def _hashed_stage_fields(stage: StageSpec) -> dict[str, Any]:
             if key not in defaults or value != defaults[key]
         }
     defaults = {
-        "maxConcurrency": _default_slots(stage.engine),
+        "maxConcurrency": _default_slots(stage),
         "devices": 1,
         "modelRevision": "main",
         "options": {},

@@ -13,6 +13,7 @@ from omnistage_runtime.engines.asr.engine import TransformersAsr
 from omnistage_runtime.engines.asr.recognizer import DecodeOptions
 from omnistage_runtime.engines.asr.whisper.alignment import first_frames
 from omnistage_runtime.engines.asr.whisper.decoder import BatchDecoder, DecodeJob, Generation
+from omnistage_runtime.engines.asr.whisper.encoder import WhisperEncoder
 from omnistage_runtime.engines.asr.whisper.network import WhisperNetwork
 from omnistage_runtime.engines.asr.whisper.vocabulary import Vocabulary
 from tests.speech.driving import loaded
@@ -27,12 +28,13 @@ def bursts(seconds, seed=0):
 
 
 class Whisper:
-    def __init__(self, folder):
-        self.model = transformers.WhisperForConditionalGeneration.from_pretrained(folder)
+    def __init__(self, folder, **place):
+        self.model = transformers.WhisperForConditionalGeneration.from_pretrained(folder, **place)
         processor = transformers.WhisperProcessor.from_pretrained(folder)
         self.extractor = processor.feature_extractor
         self.network = WhisperNetwork(self.model, self.extractor)
         self.vocabulary = Vocabulary(self.model, processor.tokenizer)
+        self.encoder = WhisperEncoder(self.network, self.extractor, self.vocabulary, 3000)
 
     def job(self, number, frames=1500, temperature=0):
         """Jobs differ in their audio, their prompt, their length and whether they are timed."""
@@ -45,7 +47,9 @@ class Whisper:
             temperature=temperature,
             seed=number,
         )
-        return DecodeJob(self.network.encode([bursts(2, number)], [frames])[0][0], generation, 0)
+        return DecodeJob(
+            self.encoder.encode([bursts(2, number)], [frames])[0].frames, generation, 0
+        )
 
     def decode(self, jobs, rows, as_on_a_gpu=False):
         """Admits each job as soon as a row is free."""
@@ -90,19 +94,47 @@ def test_the_encoder_and_the_first_logits_match_transformers(whisper):
     clips, start = [bursts(2), bursts(30, 1) / 100], whisper.vocabulary.start
     features = whisper.extractor(clips, sampling_rate=RATE, return_tensors="pt").input_features
     stock = whisper.model(features, decoder_input_ids=torch.full((2, 1), start))
-    encoded, mask = whisper.network.encode(clips, [1500, 1500])
-    torch.testing.assert_close(encoded, stock.encoder_last_hidden_state, atol=2e-3, rtol=0)
-    logits = whisper.network.first_logits(encoded, mask, start)
-    torch.testing.assert_close(logits, stock.logits[:, 0], atol=2e-3, rtol=0)
+    encodings, words = whisper.encoder.encode(clips, [1500, 1500]), whisper.vocabulary
+    for each, frames, [logits] in zip(
+        encodings, stock.encoder_last_hidden_state, stock.logits, strict=True
+    ):
+        torch.testing.assert_close(each.frames, frames, atol=2e-3, rtol=0)
+        languages = logits[list(words.languages.values())]
+        np.testing.assert_allclose(each.language_logits, languages, atol=2e-3)
+        assert each.no_speech == pytest.approx(float(logits.softmax(-1)[words.no_speech]), rel=5e-3)
 
 
-def test_padding_to_a_longer_clip_changes_nothing(whisper):
-    network, start = whisper.network, whisper.vocabulary.start
-    alone, _ = network.encode([bursts(1)], [100])
-    encoded, mask = network.encode([bursts(2, 1), bursts(1)], [150, 100])
-    torch.testing.assert_close(encoded[1:, :100], alone, atol=1e-3, rtol=0)
-    logits = network.first_logits(encoded, mask, start)[1:]
-    torch.testing.assert_close(logits, network.first_logits(alone, None, start), atol=1e-3, rtol=0)
+def assert_same_encoding(found, expected, tolerance):
+    torch.testing.assert_close(found.frames, expected.frames, atol=tolerance, rtol=0)
+    np.testing.assert_allclose(found.language_logits, expected.language_logits, atol=tolerance)
+
+
+CLIPS = [bursts(3, 1), bursts(1) / 100, bursts(1) * 1e30, bursts(0.01), bursts(2, 2)]
+CLIP_FRAMES = [150, 100, 50, 1, 100]
+OVERFLOWING = 2
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_clip_is_encoded_as_if_it_were_alone(whisper, monkeypatch, padded):
+    alone = [whisper.encoder.encode([x], [n])[0] for x, n in zip(CLIPS, CLIP_FRAMES, strict=True)]
+    monkeypatch.setattr(whisper.encoder, "_padded", padded)
+    for index, found in enumerate(whisper.encoder.encode(CLIPS, CLIP_FRAMES)):
+        if index != OVERFLOWING:
+            assert_same_encoding(found, alone[index], 1e-3)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_the_encoders_graphs_give_what_plain_attention_gives(tmp_path):
+    folder = write_whisper(tmp_path, script_tokens=20, **SMALL)
+    encoder = Whisper(folder, dtype=torch.float16, device_map="cuda").encoder
+    encoder.capture()
+    clips, frames = [*CLIPS, bursts(30)], [*CLIP_FRAMES, 1500]
+    graphed = encoder.encode(clips, frames)
+    assert len(encoder._graphs._graphs) == 6
+    encoder._graphs = None
+    for index, expected in enumerate(encoder.encode(clips, frames)):
+        if index != OVERFLOWING:
+            assert_same_encoding(graphed[index], expected, 2e-2)
 
 
 @pytest.mark.parametrize("as_on_a_gpu", [False, True])
@@ -138,7 +170,7 @@ def test_a_step_for_a_gpu_can_be_captured_as_a_graph(whisper):
     decoder._on_cpu, rows = False, torch.arange(2)
     decoder.admit([whisper.job(1)])
     with Recorder():
-        decoder._step(rows)
+        decoder._step(rows, samples=True)
     assert "searchsorted" in operations
     assert not operations & {"_local_scalar_dense", "is_nonzero", "item", "nonzero", "lift_fresh"}
 

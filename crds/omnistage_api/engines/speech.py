@@ -74,6 +74,7 @@ ASR = EngineTraits(
     | {"timestamps", "token_logprobs", "word_timestamps"},
     options=AsrOptions,
     max_concurrency=4,
+    pool_concurrency=16,
 )
 
 CHAT = EngineTraits(

@@ -64,3 +64,14 @@ def exact_dtype(name: str, device: torch.device) -> torch.dtype:
 def disable_cudnn_attention() -> None:
     """With it, two identical runs differ, and each new shape takes longer to plan than to run."""
     torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def to_host(tensor: torch.Tensor) -> torch.Tensor:
+    """Waits for the tensor's kernels, and then copies it.
+
+    A plain copy would wait for them inside the CUDA driver, where it holds up the copies of every
+    other thread. Colocated stages would then take turns instead of overlapping.
+    """
+    if tensor.is_cuda:
+        torch.cuda.current_stream(tensor.device).synchronize()
+    return tensor.cpu()

@@ -60,7 +60,9 @@ def loudness(samples: np.ndarray, rate: int, frames: int) -> np.ndarray:
     size = int(FRAME_SECONDS * rate)
     if len(samples) < size * frames:
         return np.empty(0)
-    power = samples[: len(samples) // size * size].reshape(-1, size).var(axis=1)
+    rows = samples[: len(samples) // size * size].reshape(-1, size)
+    rows = rows - np.einsum("ij->i", rows)[:, None] / size  # several times as fast as `var`
+    power = np.einsum("ij,ij->i", rows, rows) / size
     levels: np.ndarray = np.convolve(power, np.full(frames, 1 / frames), "valid") ** 0.5
     return levels
 

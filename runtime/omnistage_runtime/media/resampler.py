@@ -24,7 +24,8 @@ class Resampler:
             if audio.rate != self.rate:
                 self._stream = soxr.ResampleStream(audio.rate, self.rate, 1, quality=self._quality)
             return np.concatenate([tail, self.push(audio)])
-        samples = np.nan_to_num(np.asarray(audio.samples, np.float32), posinf=0, neginf=0)
+        samples = np.asarray(audio.samples, np.float32)
+        samples = np.where(np.isfinite(samples), samples, np.float32(0))
         return samples if self._stream is None else self._stream.resample_chunk(samples)
 
     def flush(self) -> Samples:

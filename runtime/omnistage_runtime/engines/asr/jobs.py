@@ -66,20 +66,24 @@ class JobQueue:
         return job.result
 
 
-def next_batches(
+def first_within(
     jobs: Sequence[AnyJob], length: Callable[[AnyJob], int], budget: int
-) -> list[list[AnyJob]]:
-    """Takes the first jobs whose lengths fit the budget, and at least one.
-
-    They are grouped by length, so that padding wastes at most 40% of any row.
-    """
+) -> list[AnyJob]:
+    """Takes the first jobs whose lengths fit the budget, and at least one."""
     taken: list[AnyJob] = []
     for job in jobs:
         if (budget := budget - length(job)) < 0 and taken:
             break
         taken.append(job)
+    return taken
+
+
+def next_batches(
+    jobs: Sequence[AnyJob], length: Callable[[AnyJob], int], budget: int
+) -> list[list[AnyJob]]:
+    """Groups the first jobs by length, so that padding wastes at most 40% of any row."""
     batches: list[list[AnyJob]] = []
-    for job in sorted(taken, key=length, reverse=True):
+    for job in sorted(first_within(jobs, length, budget), key=length, reverse=True):
         if not batches or length(job) < 0.6 * length(batches[-1][0]):
             batches.append([])
         batches[-1].append(job)

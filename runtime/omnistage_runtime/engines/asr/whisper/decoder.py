@@ -7,6 +7,7 @@ several steps. The rows in use are always the first ones, so a step works on a s
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -98,28 +99,24 @@ class BatchDecoder:
         self._suppressed[[t for t in vocabulary.suppressed if t < vocabulary.size]] = True
 
         self._sizes = sorted({rows, *(n for n in (1, 2, 4, *range(8, rows, 8)) if n < rows)})
-        self._run_step: TensorFunction = self._step
-        if device.type == "cuda":
-            self._run_step = CudaGraphRunner(self._step, device)
-            for size in reversed(self._sizes):  # every row is done, so a step changes nothing
-                self._run_step(self._row_ids[:size])
+        self._steps: dict[bool, TensorFunction] = {}
+        """By whether any row samples, which takes several passes over the vocabulary."""
+        for samples in (False, True):
+            self._steps[samples] = partial(self._step, samples=samples)
+            if device.type == "cuda":
+                self._steps[samples] = CudaGraphRunner(self._steps[samples], device)
+                for size in reversed(self._sizes):  # every row is done, so a step changes nothing
+                    self._steps[samples](self._row_ids[:size])
 
     def keep_only(self, jobs: Collection[DecodeJob]) -> None:
         """Frees the other jobs' rows, and moves the last rows into the gaps."""
-        state: tuple[Tensor, ...] = (
-            self._tokens,
-            self._logprobs,
-            self._draws,
-            self._temperature,
-            self._counters,
-        )
-        state += (self._frames,)
+        state = self._tokens, self._logprobs, self._draws, self._temperature, self._counters
         for row in reversed(range(len(self.jobs))):
             if self.jobs[row] not in jobs:
                 moved, last = self.jobs.pop(), len(self.jobs)
                 if row < last:
                     self.jobs[row] = moved
-                    for tensor in (*state, *self._text_kv, *self._audio_kv):
+                    for tensor in (*state, self._frames, *self._text_kv, *self._audio_kv):
                         tensor[row] = tensor[last]
                 self._counters[last] = 1
 
@@ -161,8 +158,10 @@ class BatchDecoder:
         """Runs a few steps, and returns the results of the jobs that ended."""
         count = len(self.jobs)
         size = count if self._on_cpu else next(n for n in self._sizes if n >= count)
+        step = self._steps[any(job.generation.temperature >= GREEDY_BELOW for job in self.jobs)]
+        rows = self._row_ids[:size]
         for _ in range(STEPS_PER_SYNC):
-            self._run_step(self._row_ids[:size])
+            step(rows)
             if self._on_cpu and self._counters[:count, -1].any():
                 break
         results = {}
@@ -177,13 +176,14 @@ class BatchDecoder:
         self.keep_only(set(self.jobs).difference(results))
         return results
 
-    def _step(self, rows: Tensor) -> Sequence[Tensor]:
+    def _step(self, rows: Tensor, *, samples: bool) -> Sequence[Tensor]:
         """Appends a token to each of the first rows that is not done."""
         count, vocabulary = len(rows), self._vocabulary
         length, begin, limit, timed, stamp, done = self._counters[:count, :, None].unbind(1)
         tokens, position = self._tokens[:count], length - 1
         span = int(length.max()) if self._on_cpu else self._width
-        visible = (self._positions[:span] <= position)[:, None, None]
+        visible = torch.where(self._positions[:span] <= position, 0, -torch.inf)
+        visible = visible.to(self._network.dtype)[:, None, None]
         frames, audible = self._audible(slice(count))
 
         def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
@@ -200,7 +200,9 @@ class BatchDecoder:
         logits = self._network.logits(self._network.decode(last, position, attend, listen)[:, 0])
         logits = self._constrain(logits, last, before, length - begin, timed.bool(), stamp)
         logprobs = logits.log_softmax(-1)
-        token = self._choose(logprobs, self._draws[:count].gather(1, length - begin))
+        token = logprobs.argmax(-1, True)
+        if samples:
+            token = self._sample(logprobs, self._draws[:count].gather(1, length - begin), token)
 
         # A row that is done writes beyond its length, where nothing reads.
         tokens.scatter_(1, length, token)
@@ -242,11 +244,9 @@ class BatchDecoder:
         stamps, best = logits[:, first:].logsumexp(-1, True), logits[:, :first].amax(-1, True)
         return logits.masked_fill((stamps > best) & (ids < first), -torch.inf)
 
-    def _choose(self, logprobs: Tensor, draws: Tensor) -> Tensor:
-        greedy, temperature = logprobs.argmax(-1, True), self._temperature[: len(logprobs)]
+    def _sample(self, logprobs: Tensor, draws: Tensor, greedy: Tensor) -> Tensor:
+        temperature = self._temperature[: len(logprobs)]
         samples = temperature >= GREEDY_BELOW
-        if self._on_cpu and not samples.any():
-            return greedy
         totals = (logprobs / temperature.clamp(min=GREEDY_BELOW)).softmax(-1).cumsum(-1)
         drawn = torch.searchsorted(totals, draws * totals[:, -1:], right=True)
         drawn = drawn.clamp(max=len(self._ids) - 1)

@@ -23,11 +23,11 @@ from omnistage_runtime.engines.asr.recognizer import DecodeOptions, Recognizer, 
 from omnistage_runtime.engines.asr.silence import speech_follows
 from omnistage_runtime.engines.asr.whisper.alignment import alignment_heads, first_frames
 from omnistage_runtime.engines.asr.whisper.decoder import DecodeJob, Generation, Hypothesis
+from omnistage_runtime.engines.asr.whisper.encoder import Encoding
 from omnistage_runtime.engines.asr.whisper.network import WhisperNetwork
 from omnistage_runtime.engines.asr.whisper.runner import (
     AlignJob,
     EncodeJob,
-    Encoding,
     WhisperRunner,
 )
 from omnistage_runtime.engines.asr.whisper.vocabulary import Vocabulary
@@ -74,7 +74,8 @@ class WhisperRecognizer(Recognizer):
             model.config.decoder_layers,
             model.config.decoder_attention_heads,
         )
-        self._jobs = JobQueue(WhisperRunner(network, vocabulary, heads, config).step, on_step)
+        runner = WhisperRunner(network, processor.feature_extractor, vocabulary, heads, config)
+        self._jobs = JobQueue(runner.step, on_step)
         self.rate = processor.feature_extractor.sampling_rate
         self.multilingual = bool(vocabulary.languages)
         self.approximates_partial = network.device.type == "cpu"

@@ -4,33 +4,26 @@ In each step, the most urgent waiting windows are encoded together, encoded wind
 decoder's batch, and every window in that batch gains a few tokens.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from omnistage_runtime import EngineConfig
-from omnistage_runtime.engines.asr.jobs import Job, due_now, next_batches
+from omnistage_runtime.engines.asr.jobs import Job, due_now, first_within
 from omnistage_runtime.engines.asr.whisper.alignment import attention_map
 from omnistage_runtime.engines.asr.whisper.decoder import BatchDecoder, DecodeJob, row_bytes
+from omnistage_runtime.engines.asr.whisper.encoder import MIN_CLIP_FRAMES, Encoding, WhisperEncoder
 from omnistage_runtime.engines.asr.whisper.network import WhisperNetwork
 from omnistage_runtime.engines.asr.whisper.vocabulary import Vocabulary
 from omnistage_runtime.inference.devices import disable_cudnn_attention
 
 ENCODER_WINDOWS = 8
 """An accelerator is busy with this many. A CPU is with one, and more would delay the decoder."""
+LIVE_ACTIVATIONS = 48
+"""The working memory, as a multiple of the output of the encoder's largest pass."""
 MAX_ROWS, MAX_CPU_ROWS, ROWS_PER_SLOT = 64, 8, 8
 MAX_CPU_CACHE_BYTES = 256 * 2**20
-
-
-@dataclass(frozen=True)
-class Encoding:
-    frames: Tensor
-    no_speech: float
-    language_logits: np.ndarray
-    """In the order of `Vocabulary.languages`."""
 
 
 class EncodeJob(Job[Encoding]):
@@ -49,6 +42,7 @@ class WhisperRunner:
     def __init__(
         self,
         network: WhisperNetwork,
+        extractor: Any,
         vocabulary: Vocabulary,
         heads: list[list[int]],
         config: EngineConfig,
@@ -59,15 +53,18 @@ class WhisperRunner:
         self._decoder: BatchDecoder | None = None
         windows = 1 if self._on_cpu else ENCODER_WINDOWS
         self._encoder_budget: int = windows * network.config.max_source_positions
-        languages = list(vocabulary.languages.values())
-        self._languages = torch.tensor(languages, dtype=torch.long, device=network.device)
+        self._encoder = WhisperEncoder(network, extractor, vocabulary, self._encoder_budget)
         if not self._on_cpu:
             rows = min(MAX_ROWS, ROWS_PER_SLOT * config.max_concurrency)
             config.cache_bytes = rows * row_bytes(network)
+            frame_bytes = network.config.d_model * network.dtype.itemsize
+            config.working_bytes = LIVE_ACTIVATIONS * self._encoder_budget * frame_bytes
             disable_cudnn_attention()
 
     def step(self, jobs: list[Job[Any]]) -> dict[Job[Any], object]:
-        decoder = self._decoder = self._decoder or self._make_decoder()
+        if (decoder := self._decoder) is None:
+            self._encoder.capture()
+            decoder = self._decoder = self._make_decoder()
         decodes, due = [job for job in jobs if isinstance(job, DecodeJob)], due_now(jobs)
         results: dict[Job[Any], object] = {}
         try:
@@ -89,8 +86,9 @@ class WhisperRunner:
         backlog = set(waiting[len(admitted) :]).intersection(due)
         if not (results and self._on_cpu) and len(backlog) < ENCODER_WINDOWS:
             encodes = [job for job in due if isinstance(job, EncodeJob)]
-            for batch in next_batches(encodes, lambda job: job.frames, self._encoder_budget):
-                results.update(zip(batch, self._encode(batch), strict=True))
+            if batch := first_within(encodes, _pass_frames, self._encoder_budget):
+                clips, frames = [job.samples for job in batch], [job.frames for job in batch]
+                results.update(zip(batch, self._encoder.encode(clips, frames), strict=True))
         return results
 
     def _make_decoder(self) -> BatchDecoder:
@@ -100,14 +98,6 @@ class WhisperRunner:
         rows = on_cpu if self._on_cpu else self._config.cache_bytes // size
         return BatchDecoder(self._network, self._vocabulary, max(1, rows))
 
-    def _encode(self, jobs: list[EncodeJob]) -> list[Encoding]:
-        network, vocabulary = self._network, self._vocabulary
-        encoded, mask = network.encode([j.samples for j in jobs], [j.frames for j in jobs])
-        logits = network.first_logits(encoded, mask, vocabulary.start)
-        no_speech = logits.softmax(-1)[:, vocabulary.no_speech, None]
-        rows = torch.cat([no_speech, logits[:, self._languages]], 1).cpu().numpy()
-        # A view would keep the whole batch in memory for as long as its slowest window.
-        return [
-            Encoding(frames.clone(), float(row[0]), row[1:])
-            for frames, row in zip(encoded, rows, strict=True)
-        ]
+
+def _pass_frames(job: EncodeJob) -> int:
+    return max(job.frames, MIN_CLIP_FRAMES)
