@@ -40,17 +40,19 @@ from tests.diffusion import checkpoints, newer_checkpoints
 from tests.serving import omnimodel, serving
 
 PROMPT = "a lighthouse on a cliff at dawn, in oils"
-_COMPILED = {"compile": True, "static_shapes": True, "fuse_projections": True}
-_FAST = _COMPILED | {"cuda_graphs": True, "attention": "_native_cudnn"}
+_STOCK = {"triton_kernels": False}
+_FUSED = {"fuse_projections": True, "cuda_graphs": True}
 VARIANTS = {
-    "split": {},
+    "default": {},
+    "fp8_compute": {"fp8_compute": True},
+    "fused": _FUSED,
+    "fused+fp8_compute": _FUSED | {"fp8_compute": True},
     "fp8": {"fp8": True},
-    "compile": {"compile": True},
-    "static+fused": _COMPILED,
-    "fast": _FAST,
-    "fp8_compute": {"fp8_compute": True, "compile": True},
-    "fast+fp8_compute": _FAST | {"fp8_compute": True},
+    "stock": _STOCK,
+    "stock+compile": _STOCK | {"compile": True},
+    "stock+compile+fp8_compute": _STOCK | {"compile": True, "fp8_compute": True},
 }
+"""`stock` runs diffusers' own blocks, as every family but FLUX.1 does."""
 MIN_PSNR = 25
 """In decibels, to the plain pipeline's image. The report shows what an unrelated image scores."""
 FLUX_DEV = {
@@ -214,7 +216,7 @@ def measure_split(folder, options, args):
         seconds = median_seconds(draw, args.repeats)
         (folder / "spans").unlink()
         with ThreadPoolExecutor(args.clients) as clients:
-            png, *_ = clients.map(draw, range(2 * args.clients))
+            png, *_ = clients.map(draw, range(args.clients))
     spans = np.loadtxt(folder / "spans")
     busy = np.diff(spans).sum() / np.ptp(spans)
     held = json.loads((folder / "held.json").read_text())
@@ -258,7 +260,7 @@ def run_flux(folder, args):
         passed &= bool(decibels > MIN_PSNR)
         figures = f"{seconds:.3f} | {seconds / plain:.3f} | {decibels:.1f} dB | {busy:.1%}"
         print(f"| {name} | {figures} | {weights} |", flush=True)
-    print("\nTargets, to plain: 1.05 split, 0.70 in bfloat16, and 0.48 with FP8.")
+    print("\nTargets, to plain: 0.70 in bfloat16, and 0.48 with FP8.")
     print(f"The PSNR must be above {MIN_PSNR} dB.")
     return passed
 
@@ -314,7 +316,7 @@ def main():
     if not (args.devices or args.tiny):
         parser.error("the real size needs an accelerator: use --tiny")
     args.device_name = torch.get_device_module().get_device_name() if args.devices else "a CPU"
-    args.variants = args.variants or ["split", *["fast", "fast+fp8_compute"] * args.devices]
+    args.variants = args.variants or ["default", *["fp8_compute"] * args.devices]
     with tempfile.TemporaryDirectory() as scratch:
         passed = [runs[model](Path(scratch, model), args) for model in args.models]
     sys.exit(not all(passed))

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import diffusers
 import pytest
 import torch
 
@@ -9,11 +10,12 @@ from omnistage_api.engines.diffusion import DenoiserOptions
 from omnistage_runtime import EngineConfig
 from omnistage_runtime.engines.diffusion import graphed_forward
 from omnistage_runtime.engines.diffusion.denoiser import Denoiser
+from omnistage_runtime.engines.diffusion.group_norm import use_channels_last
 from tests.diffusion.plain import distance, psnr
 from tests.diffusion.split import PHOTO, SplitPipeline
 from tests.speech.driving import loaded
 
-MIN_FP8_PSNR = 25
+MIN_FP8_PSNR, MIN_KERNELS_PSNR = 25, 35
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
@@ -116,3 +118,25 @@ def test_fp8_arithmetic_stays_close_to_bfloat16(checkpoint, family):
     fp8 = on_the_gpu(split, fp8_compute=True, compile=True)
     assert any("Float8" in type(x).__name__ for x in split.denoiser.models[0].parameters())
     assert psnr(fp8, on_the_gpu(split)) > MIN_FP8_PSNR
+
+
+@needs_cuda
+@pytest.mark.parametrize("options", [{}, {"fp8": True}, {"step_cache": 0.01}], ids=str)
+def test_the_kernels_give_the_image_of_diffusers_own_blocks(checkpoint, options):
+    split = SplitPipeline(checkpoint("kontext"))
+    stock = on_the_gpu(split, triton_kernels=False, **options)
+    assert psnr(on_the_gpu(split, **options), stock) > MIN_KERNELS_PSNR
+
+
+@needs_cuda
+@torch.no_grad()
+def test_a_vae_gives_the_same_image_with_channels_last():
+    blocks = {
+        "down_block_types": ["DownEncoderBlock2D"] * 2,
+        "up_block_types": ["UpDecoderBlock2D"] * 2,
+    }
+    decoder = diffusers.AutoencoderKL(block_out_channels=(64, 128), **blocks).decoder.cuda()
+    latents = torch.randn(1, 4, 24, 16, device="cuda") + 3
+    expected = decoder(latents)
+    use_channels_last(decoder)
+    torch.testing.assert_close(decoder(latents), expected, atol=5e-3, rtol=0)

@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 
 from omnistage_runtime.inference.block_attention import BlockLayout
 from omnistage_runtime.inference.convolution import Filter, Packing, Snake
-from omnistage_runtime.inference.kernels import block_attention
+from omnistage_runtime.inference.kernels import block_attention, modulation
 from omnistage_runtime.inference.kernels.anti_aliasing import AntiAliasedSnake, activate
 from omnistage_runtime.inference.kernels.attention import attend
 from omnistage_runtime.inference.kernels.convolution import convolve, prepend_history
@@ -73,6 +73,17 @@ def launch_all(dtype):
     for count, top_p in [(2048, 0.8), (3072, 1.0), (8448, 0.8)]:
         sample_codes(empty(2, count), whole(2), whole(2), 0.9, 50, top_p)
     launch_vocoders(dtype)
+    launch_flux(dtype)
+
+
+def launch_flux(dtype):
+    hidden, vector = torch.empty(1, 2, 3072, dtype=dtype), torch.empty(1, 3072, dtype=dtype)
+    modulation.add_gated(hidden, vector, hidden)
+    modulation.norm_and_rotate(hidden, vector[0, :128], 1e-6, *torch.empty(2, 2, 128), hidden)
+    for fp8 in (False, True):
+        modulation.modulated_norm(hidden, vector, vector, 1e-6, fp8=fp8)
+        modulation.join_activated(hidden, hidden.repeat(1, 1, 4), fp8=fp8)
+    modulation.join_activated(hidden, None, fp8=True)
 
 
 def launch_vocoders(dtype):

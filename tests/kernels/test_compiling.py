@@ -37,6 +37,10 @@ def test_every_kernel_compiles_for_an_h100_and_an_l4_and_fits(card, dtype):
         "_downsample",
         "_add_and_norm",
         "_attend_blocks",
+        "_add_gated",
+        "_modulated_norm",
+        "_join_activated",
+        "_norm_and_rotate",
     }
     for name, _, spilled, shared in kernels:
         assert int(shared) <= L4_SHARED_BYTES, name

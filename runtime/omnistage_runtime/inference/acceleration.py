@@ -14,6 +14,11 @@ from omnistage_runtime.inference.onednn import prepack
 Function = TypeVar("Function", bound=Callable[..., object])
 
 
+def runs_triton(device: torch.device) -> bool:
+    """On a CPU, it runs only in its interpreter, for tests."""
+    return device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
+
+
 class Acceleration:
     """Each is used only if it is asked for and the device can run it."""
 
@@ -27,11 +32,10 @@ class Acceleration:
         onednn: bool = False,
     ) -> None:
         is_cuda = device.type == "cuda"
-        interpreted = os.environ.get("TRITON_INTERPRET") == "1"  # how Triton runs on a CPU
         self.device = device
         self.graphs = cuda_graphs and is_cuda
         self.compiled = compile and is_cuda
-        self.kernels = triton_kernels and (is_cuda or interpreted)
+        self.kernels = triton_kernels and runs_triton(device)
         self._onednn = onednn
 
     def prepack(self, weight: Tensor) -> Tensor:

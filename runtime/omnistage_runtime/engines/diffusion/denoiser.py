@@ -17,7 +17,11 @@ from omnistage_runtime.engines.diffusion.families import FROM_TEXT
 from omnistage_runtime.engines.diffusion.job_queue import BatchingEngine
 from omnistage_runtime.engines.diffusion.lora.adapters import LoraAdapters
 from omnistage_runtime.engines.diffusion.meta import DiffusionMeta
-from omnistage_runtime.engines.diffusion.optimizations import check_optimizations, optimize
+from omnistage_runtime.engines.diffusion.optimizations import (
+    check_optimizations,
+    optimize,
+    runs_on_kernels,
+)
 from omnistage_runtime.engines.diffusion.params import GenerationParams, resolve_params
 from omnistage_runtime.engines.diffusion.partial_images import (
     CleanLatents,
@@ -55,7 +59,10 @@ class Denoiser(BatchingEngine, tasks=DENOISER.tasks, params=DENOISER.params):
 
     def warm_up(self) -> None:
         """Compiles by running two steps at the default size, with no adapter and then with each."""
-        if not (self.options.compile or self.options.cuda_graphs):
+        options = self.options
+        if not (
+            options.compile or options.cuda_graphs or runs_on_kernels(options, self.checkpoint)
+        ):
             return
         family = self.family
         spec = self.checkpoint.spec(self.pipelines[family.main_mode])

@@ -1,4 +1,4 @@
-"""Applies a denoiser's options for speed and memory: FP8, fusion, compilation and CUDA graphs."""
+"""Applies a denoiser's options for speed and memory: FP8, kernels, compilation and CUDA graphs."""
 
 import importlib.util
 import re
@@ -11,6 +11,7 @@ from diffusers.models.attention import AttentionModuleMixin
 from omnistage_api.engines.diffusion import DenoiserOptions
 from omnistage_runtime.engines.diffusion.checkpoint import DiffusersCheckpoint
 from omnistage_runtime.engines.diffusion.graphed_forward import GraphedForward
+from omnistage_runtime.inference.acceleration import runs_triton
 
 _FUSED = {
     "to_qkv": ("to_q", "to_k", "to_v"),
@@ -45,6 +46,22 @@ def _check_fp8_compute(device: torch.device, dtype: torch.dtype) -> None:
         raise ValueError("fp8_compute needs torchao: use an image that has the extra `fp8`")
 
 
+def runs_on_kernels(options: DenoiserOptions, checkpoint: DiffusersCheckpoint) -> bool:
+    """Whether `flux_blocks.py` runs the model's blocks, which leaves nothing to compile.
+
+    In float16, diffusers' blocks also clip their output.
+    """
+    denoiser, device = checkpoint.denoisers[0], checkpoint.device
+    return (
+        options.triton_kernels
+        and checkpoint.class_of(denoiser) is diffusers.FluxTransformer2DModel
+        and checkpoint.config_of(denoiser)["attention_head_dim"].bit_count() == 1
+        and checkpoint.dtype != torch.float16
+        and runs_triton(device)
+        and (device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0))
+    )
+
+
 def optimize(model: Any, options: DenoiserOptions, checkpoint: DiffusersCheckpoint) -> None:
     """Also moves the model to its device, which never holds the wide weights of an FP8 model."""
     blocks = [each for each in model.modules() if type(each).__name__ in model._repeated_blocks]
@@ -61,12 +78,16 @@ def optimize(model: Any, options: DenoiserOptions, checkpoint: DiffusersCheckpoi
     if options.fp8:
         model.enable_layerwise_casting(torch.float8_e4m3fn, checkpoint.dtype)
     model.to(checkpoint.device)
+    if kernels := runs_on_kernels(options, checkpoint):
+        from omnistage_runtime.engines.diffusion.flux_blocks import use_kernels
+
+        use_kernels(blocks)
     if options.attention:
         model.set_attention_backend(options.attention)
     if options.step_cache:
         model.enable_cache(diffusers.FirstBlockCacheConfig(threshold=options.step_cache))
     # With static shapes, each new image size stalls a request while it compiles.
-    if options.compile:
+    if options.compile and not kernels:
         model.compile_repeated_blocks(dynamic=not options.static_shapes)
     if options.cuda_graphs:
         model.forward = GraphedForward(model.forward, checkpoint.device)

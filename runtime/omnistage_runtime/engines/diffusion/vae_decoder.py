@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from diffusers.models.autoencoders.vae import Decoder as ImageDecoder
 from numpy.typing import NDArray
 
 from omnistage_api.engines.diffusion import DECODER, DecoderOptions
 from omnistage_runtime import Chunk, Request, Video
 from omnistage_runtime.engines.diffusion.base import DiffusionEngine
+from omnistage_runtime.engines.diffusion.group_norm import use_channels_last
 from omnistage_runtime.engines.diffusion.masks import apply_overlay
 from omnistage_runtime.engines.diffusion.meta import DiffusionImageMeta, DiffusionMeta
 from omnistage_runtime.engines.diffusion.vae import keep_only, tiled_if_needed
@@ -29,6 +31,8 @@ class VaeDecoder(DiffusionEngine, tasks=DECODER.tasks, params=DECODER.params):
         self.vae = self.pipeline.vae
         keep_only(self.vae, "decoder")
         self.pipeline.to(self.device)
+        if self.device.type == "cuda" and isinstance(self.vae.decoder, ImageDecoder):
+            use_channels_last(self.vae.decoder)
         if options.tiling:
             self.vae.enable_tiling()
 
