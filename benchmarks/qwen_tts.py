@@ -42,13 +42,23 @@ class Plan:
     size: str = "1b7"
     frames: int = 100
     rate: float = 20
-    seconds: float = 30
+    seconds: float = 15
+    ramp_seconds: float = 2
     processes: int = 8
-    concurrencies: tuple[int, ...] = (32, 64, 128, 192, 256)
+    concurrencies: tuple[int, ...] = (64, 256)
     makers_batch: int = 32
 
 
-SMALL = Plan("small", frames=12, rate=2, seconds=3, processes=2, concurrencies=(2,), makers_batch=2)
+SMALL = Plan(
+    "small",
+    frames=12,
+    rate=2,
+    seconds=3,
+    ramp_seconds=0.5,
+    processes=2,
+    concurrencies=(2,),
+    makers_batch=2,
+)
 
 
 @dataclass
@@ -57,6 +67,7 @@ class Speakers:
 
     workload: Workload
     arrivals: Arrivals
+    delay: float
 
     def prepare(self) -> None:
         pass
@@ -68,9 +79,8 @@ class Speakers:
             sample.due = due - began
             report(sample)
 
-        # Each schedule starts with a request, and these would otherwise all come at once.
-        rate, rng = self.arrivals.rate, np.random.default_rng(self.arrivals.seed)
-        await self.arrivals.drive(send, began + (rng.exponential(1 / rate) if rate else 0))
+        await asyncio.sleep(began + self.delay - time.monotonic())
+        await self.arrivals.drive(send, began + self.delay)
 
 
 def letters(number: int) -> str:
@@ -82,19 +92,26 @@ async def load(url: str, workload: Workload, plan: Plan, concurrency: int = 0) -
     """Keeps `concurrency` requests open or, without it, sends at the plan's rate."""
     count = plan.processes
     share = (concurrency // count, None) if concurrency else (None, plan.rate / count)
-    groups = [Speakers(workload, Arrivals(*share, None, plan.seconds, n)) for n in range(count)]
+    # All requests are equally long, so clients that started together would stay in step.
+    delays = np.linspace(0, plan.ramp_seconds, count, endpoint=False)
+    groups = [
+        Speakers(workload, Arrivals(*share, None, plan.seconds, seed), delay)
+        for seed, delay in enumerate(delays.tolist())
+    ]
     async with aclosing(run_in_processes(url, None, groups)) as samples:
         return [sample async for sample in samples]
 
 
-def describe(samples: list[Sample]) -> tuple[str, float]:
+def describe(samples: list[Sample], plan: Plan) -> tuple[str, float]:
     """Returns a line of figures, and the audio a second, or 0 after a failure or underrun."""
     good = [sample for sample in samples if sample.error is None]
     if not good:
         return f"every request failed: {samples[0].error}", 0
     median, p95 = np.percentile([1000 * sample.audio[0][0] for sample in good], [50, 95])
-    seconds = max(s.due + s.latency for s in samples) - min(s.due for s in samples)
-    speed = sum(sample.audio_seconds for sample in good) / seconds
+    # Audio counts if it arrives while all the clients are sending.
+    start, end = plan.ramp_seconds, plan.seconds
+    heard = (seconds for s in good for at, seconds in s.audio if start <= s.due + at < end)
+    speed = sum(heard) / (end - start)
     failed, underran = len(samples) - len(good), sum(bool(underruns(s.audio)) for s in good)
     line = (
         f"first audio p50 {median:.0f} ms, p95 {p95:.0f} ms; {speed:.0f} audio s/s; "
@@ -130,10 +147,10 @@ async def measure_stages(url: str, plan: Plan) -> list[str]:
             if error := (await measure(client, workload, "Warm up.", time.monotonic())).error:
                 raise SystemExit(f"a warm-up request failed: {error}")
     for name, workload in {"no clip (target 45 ms)": plain, "stored voice (60 ms)": cloned}.items():
-        line, _ = describe(await load(url, workload, plan))
+        line, _ = describe(await load(url, workload, plan), plan)
         lines.append(f"{plan.rate:g} requests/s, {name}: {line}")
     for concurrency in plan.concurrencies:
-        line, speed = describe(await load(url, plain, plan, concurrency))
+        line, speed = describe(await load(url, plain, plan, concurrency), plan)
         lines.append(f"{concurrency} at once: {line}")
         best = max(best, speed)
     return [*lines, f"Most audio with no underrun (target 1,000): {best:.0f} s/s"]

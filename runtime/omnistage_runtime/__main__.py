@@ -48,6 +48,8 @@ def _serve(role: str) -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 2**16) if most > 0 else 2**13, most))
     gc.set_threshold(5000)  # the default of 700 rescans the open requests too often
+    # After each system call or torch operation, a thread may wait this long to get the GIL back.
+    sys.setswitchinterval(0.001)
     configure_logs("omnistage_runtime", request_id)
 
     async def serve() -> None:

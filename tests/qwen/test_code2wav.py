@@ -219,7 +219,8 @@ async def test_a_graph_from_warm_up_serves_padded_batches_of_other_streams(famil
 
 @pytest.mark.skipif(not DEVICES, reason="needs a CUDA device")
 def test_on_a_gpu_every_batch_had_a_graph_from_warm_up(qwen3, qwen2_5):
-    assert len(qwen3.split.code2wav.vocoder._graphed._graphs) == len(causal_vocoder.GRAPH_FRAMES)
+    sizes = [size for size in causal_vocoder.GRAPH_FRAMES if size <= causal_vocoder.BATCH_FRAMES]
+    assert [rows[0] for (rows,) in qwen3.split.code2wav.vocoder._graphed._graphs] == sizes
     vocoder = qwen2_5.split.code2wav.vocoder
     for runner in (vocoder._dit._graphed, vocoder._graphed_bigvgan):
         assert len(runner._graphs) == len(flow_matching.GRAPH_BLOCKS)

@@ -10,6 +10,7 @@ import torch
 
 from omnistage_runtime.engines.tts.qwen.code2wav import TtsCode2Wav
 from omnistage_runtime.engines.tts.qwen.talker import TtsTalker
+from omnistage_runtime.inference.paged import policy
 from omnistage_runtime.inference.speech import checkpoint
 from tests.models.qwen_tts.cases import CASES
 from tests.models.qwen_tts.stages import frames_of, wave_of
@@ -34,7 +35,11 @@ async def test_alone(pairs, makers, name, streamed):
     assert_same_wave(wave_of(await pair.vocode(chunks)), wave)
 
 
-async def test_in_a_batch(pairs, makers):
+@pytest.mark.parametrize("large", [False, True], ids=["one step at a time", "steps in a row"])
+async def test_in_a_batch(pairs, makers, monkeypatch, large):
+    if large:
+        monkeypatch.setattr(policy, "LARGE_BATCH", 2)
+
     async def speak(name, streamed):
         case, (frames, wave) = CASES[name], makers[name, streamed]
         pair = pairs[case.checkpoint]

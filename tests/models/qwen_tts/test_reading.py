@@ -172,8 +172,10 @@ async def test_a_clip_is_encoded_once_for_each_tenant(pairs, monkeypatch):
     cloner, encoded = pairs["base"].talker._cloner, []
     encode = cloner._codec
     monkeypatch.setattr(cloner, "_codec", lambda clip: encoded.append(clip) or encode(clip))
-    for tenant in ("ann", "ann", "bob"):
-        await cloner.clone(CLIP, tenant)
+    await asyncio.gather(*(cloner.clone(CLIP, "ann", with_frames=True) for _ in range(3)))
+    for tenant in ("ann", "bob"):
+        await cloner.clone(CLIP, tenant, with_frames=True)
+    await cloner.clone(CLIP, "eve", with_frames=False)
     assert len(encoded) == 2
 
 

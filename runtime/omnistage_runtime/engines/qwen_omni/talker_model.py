@@ -42,6 +42,6 @@ class TalkerModel(FrameModel[TalkerSequence]):
             parts.append(self.embed_steps(text, frames))
         return torch.cat(parts)
 
-    def step_text(self, sequences: Sequence[TalkerSequence]) -> Tensor:
-        rows = [each.text_row(each.frame_count) for each in sequences]
-        return torch.stack(rows).to(self.head.dtype)
+    def step_text(self, sequences: Sequence[TalkerSequence], steps: int) -> Tensor:
+        rows = [s.text_row(s.frame_count + step) for s in sequences for step in range(steps)]
+        return torch.stack(rows).to(self.head.dtype).view(len(sequences), steps, -1)

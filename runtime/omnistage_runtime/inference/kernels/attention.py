@@ -52,6 +52,7 @@ def attend(
         HEAD_DIM=head_dim,
         PAGE_SIZE=kv_cache.shape[1],
         num_stages=2,
+        num_warps=4 if kv_cache.shape[1] > 16 else 1,  # a code predictor has one small page
     )
     if partial_outputs is not None and softmax_stats is not None:
         merge_splits(partial_outputs, softmax_stats, output)

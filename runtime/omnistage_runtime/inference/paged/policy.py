@@ -14,6 +14,7 @@ URGENT_SECONDS = 0.12
 AHEAD_SECONDS = 1.0
 LOST_SECONDS = -2.0
 """A sequence this far behind cannot be heard smoothly any more, so others do not wait for it."""
+LARGE_BATCH = 64
 
 
 class StepPlan(NamedTuple):
@@ -31,6 +32,15 @@ def plan_step(slacks: Sequence[float | None], prompts_waiting: bool) -> StepPlan
         return StepPlan(prefill=False, decode=True)
     all_ahead = all(slack is not None and slack > AHEAD_SECONDS for slack in slacks)
     return StepPlan(prefill=True, decode=not all_ahead)
+
+
+def steps_in_a_row(batch_size: int, max_steps: int) -> int:
+    """How many decode steps run before the host next looks at the batch.
+
+    The device is idle while the host packs a step and hands out its results, and in a large batch
+    that takes as long as the step. In a small one, it matters more that a prompt can join at once.
+    """
+    return max_steps if batch_size >= LARGE_BATCH else 1
 
 
 def share_prefill(remaining: Sequence[int], budget: int, alignment: int) -> list[int]:

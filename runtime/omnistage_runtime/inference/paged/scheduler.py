@@ -23,6 +23,7 @@ from torch import Tensor
 from omnistage_runtime import EngineConfig
 from omnistage_runtime.inference.acceleration import Acceleration
 from omnistage_runtime.inference.batching import ContinuousBatch
+from omnistage_runtime.inference.devices import to_host
 from omnistage_runtime.inference.overload import OverloadGuard
 from omnistage_runtime.inference.paged.allocator import PageAllocator
 from omnistage_runtime.inference.paged.buckets import MAX_PREFILL_SEQUENCES, DecodeBuckets
@@ -33,7 +34,12 @@ from omnistage_runtime.inference.paged.kv_cache import (
     page_bytes,
     pages_for,
 )
-from omnistage_runtime.inference.paged.policy import URGENT_SECONDS, plan_step, share_prefill
+from omnistage_runtime.inference.paged.policy import (
+    URGENT_SECONDS,
+    plan_step,
+    share_prefill,
+    steps_in_a_row,
+)
 from omnistage_runtime.inference.paged.prefill import PrefillChunk, Prefiller
 from omnistage_runtime.inference.paged.sequence import DecoderModel, SequenceType
 
@@ -93,6 +99,7 @@ class Scheduler(Generic[SequenceType]):
         self._kv_cache.zero([0])
         max_idle = CPU_PREFIX_CACHE_BYTES // self._page_bytes if device.type == "cpu" else None
         self._allocator: PageAllocator[SequenceType] = PageAllocator(pages, max_idle)
+        self._stage.cache_tokens = PAGE_SIZE * (pages if max_idle is None else min(pages, max_idle))
         max_pages, padded = (
             pages_for(self.context_tokens),
             acceleration.graphs or acceleration.compiled,
@@ -129,15 +136,18 @@ class Scheduler(Generic[SequenceType]):
         admitted = [each for each in sequences if each in self._allocator.allocations]
         plan = plan_step(slacks, prompts_waiting=len(ready) < len(admitted))
         if plan.prefill:
-            self._prefill([each for each in admitted if each not in ready])
+            self._prefill([each for each in admitted if not self._is_ready(each)])
         decoding = self._ready(sequences)
         results = self._decode(decoding) if plan.decode or len(decoding) > len(ready) else {}
         return [results.get(sequence) for sequence in sequences]
 
     def _ready(self, sequences: Sequence[SequenceType]) -> list[SequenceType]:
-        """Those that are fully prefilled."""
-        allocations = self._allocator.allocations
-        return [s for s in sequences if s in allocations and allocations[s].computed >= s.length]
+        return list(filter(self._is_ready, sequences))
+
+    def _is_ready(self, sequence: SequenceType) -> bool:
+        """Whether it is fully prefilled."""
+        allocation = self._allocator.allocations.get(sequence)
+        return allocation is not None and allocation.computed >= sequence.length
 
     def _assign_pages(self, sequences: Sequence[SequenceType]) -> None:
         allocator = self._allocator
@@ -146,15 +156,18 @@ class Scheduler(Generic[SequenceType]):
             if sequence.closed:
                 allocator.release(sequence)
         for sequence in sequences:
-            allocator.grow(sequence, sequence.length + 1)
+            allocator.grow(sequence, self._tokens_needed(sequence))
         for sequence in [each for each in sequences if each not in allocator.allocations]:
             if not self._admit(sequence):
                 break
         self._kv_cache.zero(allocator.take_new_pages())
 
+    def _tokens_needed(self, sequence: SequenceType) -> int:
+        return min(sequence.length + self._model.max_steps, self.context_tokens)
+
     def _admit(self, sequence: SequenceType) -> bool:
         allocator = self._allocator
-        while not allocator.admit(sequence, sequence.length + 1, sequence.page_hashes()):
+        while not allocator.admit(sequence, self._tokens_needed(sequence), sequence.page_hashes()):
             if not all(other.finished for other in allocator.allocations):
                 return False
             allocator.preempt_newest()  # all that have pages are waiting for more input
@@ -200,12 +213,12 @@ class Scheduler(Generic[SequenceType]):
             outputs = self._graphed_decode(*self._pack(batch, batch[0], bucket))
             outputs = self._model.sample(batch, [output[: len(batch)] for output in outputs])
             self.batch.launched.set()
-            results |= zip(
-                batch, zip(*(output.cpu() for output in outputs), strict=True), strict=True
-            )
+            results |= zip(batch, zip(*map(to_host, outputs), strict=True), strict=True)
+            steps = steps_in_a_row(bucket[0], self._model.max_steps)
+            for sequence in batch:
+                allocations[sequence].computed = sequence.length + steps
         for sequence in ready:
             allocation = allocations[sequence]
-            allocation.computed = sequence.length + 1
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = allocation.reused
             if sequence.wants_hidden_states:
@@ -223,18 +236,24 @@ class Scheduler(Generic[SequenceType]):
             offsets[row] = sequence.length, sequence.position
             # Pad with the sequence's own page, as a mask would not hide a NaN in another's.
             tables[row, : len(table)], tables[row, len(table) :] = table, table[0]
-        inputs = self._model.decode_inputs([*batch, *[template] * (bucket[0] - len(batch))])
+        steps = steps_in_a_row(bucket[0], self._model.max_steps)
+        offsets = offsets[:, None] + np.arange(steps)[:, None]
+        # A sequence ends with its context. The steps that follow must stay within its pages.
+        offsets[..., 0] = offsets[..., 0].clip(max=self.context_tokens - 1)
+        inputs = self._model.decode_inputs([*batch, *[template] * (bucket[0] - len(batch))], steps)
         return [torch.from_numpy(offsets), torch.from_numpy(tables), *inputs]
 
     def _decode_step(self, offsets: Tensor, tables: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
-        """The part that runs on the device. `offsets` holds each sequence's length and position."""
-        transformer = self._model.transformer
-        lengths = () if self._buckets.padded else offsets[:, 0].tolist()
+        """The part that runs on the device.
+
+        `offsets` is (batch, steps, 2): each sequence's length and position at each step.
+        """
+        transformer, steps = self._model.transformer, iter(offsets.unbind(1))
 
         def forward(hidden: Tensor) -> Tensor:
-            rotary = transformer.rotary(offsets[:, None, 1:].expand(-1, -1, 3))
-            return transformer.decode(
-                hidden, self._kv_cache, rotary, offsets[:, :1], tables, lengths
-            )
+            indexes, positions = next(steps)[:, None].unbind(2)
+            lengths = () if self._buckets.padded else indexes[:, 0].tolist()
+            rotary = transformer.rotary(positions[..., None].expand(-1, -1, 3))
+            return transformer.decode(hidden, self._kv_cache, rotary, indexes, tables, lengths)
 
         return self._model.decode_step(forward, *inputs)

@@ -14,7 +14,7 @@ from omnistage_runtime.inference.paged.kv_cache import PAGE_SIZE
 from omnistage_runtime.inference.paged.transformer import Transformer
 
 Forward = Callable[[Tensor], Tensor]
-"""Runs the transformer on one new token of each sequence: (batch, hidden_size) in and out."""
+"""Runs the transformer on the next token of each sequence: (batch, hidden_size) in and out."""
 
 
 class DecoderSequence(ABC):
@@ -61,7 +61,7 @@ class DecoderSequence(ABC):
 
     @abstractmethod
     def accept(self, *outputs: Tensor) -> Chunk | None:
-        """Takes this sequence's row of each output of the model's decode step."""
+        """Takes this sequence's row of each output of the model's `decode_step`."""
 
     def take_hidden_states(self, read: Callable[[Tensor], Tensor]) -> None:  # noqa: B027
         """`read` gives the cached hidden states of the tokens at some indexes, up to `length`."""
@@ -85,9 +85,13 @@ class DecoderSequence(ABC):
         if result is None:
             self.request.progress(0)  # to wait for other sequences is not to hang
             return None
+        self.count_step()
+        return self.accept(*result)
+
+    def count_step(self) -> None:
+        """Gives the listener one more step's worth of output to play."""
         if self.seconds_per_step:
             self._played_until = (self._played_until or time.monotonic()) + self.seconds_per_step
-        return self.accept(*result)
 
 
 SequenceType = TypeVar("SequenceType", bound=DecoderSequence)
@@ -101,6 +105,9 @@ class DecoderModel(ABC, Generic[SequenceType]):
     """How many of the first layers have deepstack embeddings added to their output."""
     output_layer: int | None = None
     """The number of layers after which sequences may ask for hidden states."""
+    max_steps = 1
+    """How many decode steps `decode_step` can run in a row, each on the output of the one before.
+    A sequence ignores the steps that follow its end."""
 
     @abstractmethod
     def embed(self, chunks: Sequence[tuple[SequenceType, range]]) -> list[Tensor]:
@@ -110,8 +117,8 @@ class DecoderModel(ABC, Generic[SequenceType]):
         """
 
     @abstractmethod
-    def decode_inputs(self, sequences: Sequence[SequenceType]) -> Sequence[Tensor]:
-        """The inputs of `decode_step`, with one row for each sequence."""
+    def decode_inputs(self, sequences: Sequence[SequenceType], steps: int) -> Sequence[Tensor]:
+        """The inputs of `decode_step` for this many steps, with one row for each sequence."""
 
     @abstractmethod
     def decode_step(self, forward: Forward, *inputs: Any) -> Sequence[Tensor]:

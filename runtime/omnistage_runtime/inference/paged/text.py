@@ -75,7 +75,7 @@ class TextModel(DecoderModel[TextSequenceType]):
             self.embeddings[ids][None].split_with_sizes([len(span) for _, span in chunks], 1)
         )
 
-    def decode_inputs(self, sequences: Sequence[TextSequenceType]) -> Sequence[Tensor]:
+    def decode_inputs(self, sequences: Sequence[TextSequenceType], steps: int) -> Sequence[Tensor]:
         return (torch.tensor([sequence.tokens[-1] for sequence in sequences]),)
 
     def decode_step(self, forward: Forward, *inputs: Any) -> Sequence[Tensor]:

@@ -13,15 +13,17 @@ from torch import Tensor
 
 from omnistage_runtime.inference.acceleration import Acceleration
 from omnistage_runtime.inference.convolution import Packing
+from omnistage_runtime.inference.devices import to_host
 from omnistage_runtime.inference.speech.code_predictor import NO_CODE
 from omnistage_runtime.inference.speech.sliding_window import SlidingWindowTransformer
 from omnistage_runtime.inference.speech.snake_decoder import SnakeDecoder
 from omnistage_runtime.inference.speech.vocoder import Stream, padded_size
 
-GRAPH_FRAMES = 128, 96, 64, 48, 32, 16, 8, 4
+GRAPH_FRAMES = 256, 192, 128, 96, 64, 48, 32, 16, 8, 4
 """The sizes of the CUDA graphs. The largest is first, so that the others fit in its memory pool."""
-BATCH_FRAMES = GRAPH_FRAMES[0]
-"""It bounds the vocoder's memory, and how long a first chunk waits for a running batch."""
+BATCH_FRAMES = 128
+"""It bounds the vocoder's memory, and how long a first chunk waits for a running batch. A replica
+with more slots than this gets the largest graph, since there the cost of a frame matters most."""
 LIVE_ACTIVATIONS = 13
 """A batch's memory, as a multiple of its largest tensor. It includes the pool's fragmentation."""
 
@@ -48,7 +50,8 @@ class CausalVocoder(ABC):
         self._transformer = SlidingWindowTransformer(model.pre_transformer, self.max_step_frames)
         self._decoder = SnakeDecoder(model.upsample, model.decoder, acceleration.kernels)
         self._graphed = acceleration.on_device(self._forward)
-        self._graph_frames = GRAPH_FRAMES if acceleration.graphs else ()
+        self._graphs = acceleration.graphs
+        self._state_rows: dict[int, list[Tensor]] = {}
         self.frame_samples = self._decoder.frame_samples
         self.context = self._transformer.context + self._decoder.context
 
@@ -61,10 +64,12 @@ class CausalVocoder(ABC):
         return hidden
 
     def reserve(self, slots: int, chunk_frames: int) -> None:
+        self._batch_frames = BATCH_FRAMES if slots <= BATCH_FRAMES else GRAPH_FRAMES[0]
+        self._graph_frames = [n for n in GRAPH_FRAMES if self._graphs and n <= self._batch_frames]
         self._cache_shapes = [(slots + 1, *shape) for shape in self._transformer.cache_shapes]
         self._history_shapes = [(2 * slots + 2, *shape) for shape in self._decoder.history_shapes]
         state = sum(map(math.prod, [*self._cache_shapes, *self._history_shapes]))
-        activations = LIVE_ACTIVATIONS * BATCH_FRAMES * self._decoder.frame_elements
+        activations = LIVE_ACTIVATIONS * self._batch_frames * self._decoder.frame_elements
         self.working_bytes = (state + activations) * self._like.itemsize
 
     def warm_up(self) -> None:
@@ -75,27 +80,28 @@ class CausalVocoder(ABC):
         return max(0, frames * self.frame_samples - self._decoder.delay)
 
     def cost(self, stream: Stream) -> float:
-        return (stream.stop - stream.position) / BATCH_FRAMES
+        return (stream.stop - stream.position) / self._batch_frames
 
     def decode(self, batch: Sequence[Stream]) -> list[Tensor]:
         rows = [row for stream in batch for row in self._rows(stream)]
         padded = np.zeros((padded_size(len(rows), self._graph_frames), self._row_size), np.int64)
         padded[: len(rows)] = rows
-        waves = self._run(padded)[: len(rows)].cpu()
-        return [
-            wave.flatten()[self.samples(stream.position) - self.samples(stream.stop) :]
-            for stream, wave in zip(
-                batch,
-                torch.split(waves, [each.stop - each.position for each in batch]),
-                strict=True,
-            )
-        ]
+        # numpy cuts the samples up, because each torch call would wait for the GIL again.
+        samples = to_host(self._run(padded)[: len(rows)]).numpy().ravel()
+        waves, end = [], 0
+        for stream in batch:
+            end += (stream.stop - stream.position) * self.frame_samples
+            count = self.samples(stream.stop) - self.samples(stream.position)
+            waves.append(torch.from_numpy(samples[end - count : end]))
+        return waves
 
     def state_rows(self, slot: int, steps: int) -> list[Tensor]:
-        """Views of all the state that a stream's next step reads, once it has taken `steps`."""
-        caches, histories = self._state
-        history_row = _history_row(slot, steps)
-        return [each[slot + 1] for each in caches] + [each[history_row] for each in histories]
+        """Flat views of all the state that a stream's next step reads, once it has had `steps`."""
+        if (row := _history_row(slot, steps)) not in self._state_rows:
+            caches, histories = self._state
+            views = [each[slot + 1] for each in caches] + [each[row] for each in histories]
+            self._state_rows[row] = [view.flatten() for view in views]
+        return self._state_rows[row]
 
     @property
     def _row_size(self) -> int:

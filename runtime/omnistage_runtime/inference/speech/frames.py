@@ -57,13 +57,14 @@ class FrameSequence(DecoderSequence):
         self.format = format
         self.frame_count = 0
         self.last_frame = format.start_frame
-        self.seen_codes = np.zeros(format.vocabulary, bool)
-        self.seen_codes[list(format.penalized_codes)] = True
+        self.seen_codes = bytearray(format.vocabulary)
+        for code in format.penalized_codes:
+            self.seen_codes[code] = True
 
     @property
-    def may_end(self) -> bool:
-        """Whether the next step may sample an end code."""
-        return True
+    def steps_before_end(self) -> int:
+        """How many of the next steps must not sample an end code."""
+        return 0
 
     def add_frame(self, codes: list[int]) -> None:
         self.frame_count += 1
@@ -96,35 +97,45 @@ class FrameModel(DecoderModel[Speech]):
         self._sample = _choose_sampler(options, acceleration)
 
     @abstractmethod
-    def step_text(self, sequences: Sequence[Speech]) -> Tensor:
-        """The text that each sequence's next step reads, in the form that `embed_steps` takes."""
+    def step_text(self, sequences: Sequence[Speech], steps: int) -> Tensor:
+        """The text that each sequence's next steps read: (batch, steps, ...)."""
 
     @abstractmethod
     def embed_steps(self, text: Tensor, frames: Tensor) -> Tensor:
         """The transformer's input for decode steps, each a row of text and the previous frame."""
 
-    def decode_inputs(self, sequences: Sequence[Speech]) -> Sequence[Tensor]:
+    def decode_inputs(self, sequences: Sequence[Speech], steps: int) -> Sequence[Tensor]:
         ints = [
-            [each.request.seed, each.first_step + each.frame_count, each.may_end, *each.last_frame]
-            for each in sequences
+            [s.request.seed, s.first_step + s.frame_count, s.steps_before_end, *s.last_frame]
+            for s in sequences
         ]
-        seen = np.stack([each.seen_codes for each in sequences])
-        return self.step_text(sequences), torch.from_numpy(np.array(ints)), torch.from_numpy(seen)
+        # numpy would give up the GIL for each row that it stacks.
+        joined = bytearray().join([each.seen_codes for each in sequences])
+        seen = torch.frombuffer(joined, dtype=torch.bool).view(len(sequences), -1)
+        return self.step_text(sequences, steps), torch.from_numpy(np.array(ints)), seen
 
     def decode_step(self, forward: Forward, *inputs: Any) -> Sequence[Tensor]:
+        """A sequence's row of the output holds its new frames, end to end."""
         text, ints, seen = inputs
-        seeds, frames, may_end, last_frames = ints[:, 0], ints[:, 1], ints[:, 2:3], ints[:, 3:]
-        groups = len(self.format.start_frame)
-        steps = frames * groups + torch.arange(groups, device=seeds.device)[:, None]
-        hidden = forward(self.embed_steps(text, last_frames))
-        logits = functional.linear(hidden, self.head).float()
-        logits = logits.where(~seen, penalize_repetition(logits, self._options.repetition_penalty))
-        logits = logits.masked_fill(
-            torch.where(self._ends, may_end == 0, self._special), -torch.inf
-        )
-        temperature = self._options.temperature
-        first = self._sample(logits, seeds, steps[0], temperature, self.top_k, self.top_p)
-        return (self._complete_frame(hidden, first, seeds, steps),)
+        seeds, counts, before_end, frame = ints[:, 0], ints[:, 1], ints[:, 2:3], ints[:, 3:]
+        groups, frames = len(self.format.start_frame), list[Tensor]()
+        draws = counts * groups + torch.arange(groups, device=seeds.device)[:, None]
+        for step, row in enumerate(text.unbind(1)):
+            if step:
+                seen, draws = seen.scatter(1, frame[:, :1], True), draws + groups
+            hidden = forward(self.embed_steps(row, frame))
+            banned = torch.where(self._ends, before_end > step, self._special)
+            first = self._first_code(hidden, seen, banned, seeds, draws[0])
+            frames.append(frame := self._complete_frame(hidden, first, seeds, draws))
+        return (torch.cat(frames, 1),)
+
+    def _first_code(
+        self, hidden: Tensor, seen: Tensor, banned: Tensor, seeds: Tensor, steps: Tensor
+    ) -> Tensor:
+        options, logits = self._options, functional.linear(hidden, self.head).float()
+        logits = logits.where(~seen, penalize_repetition(logits, options.repetition_penalty))
+        logits = logits.masked_fill(banned, -torch.inf)
+        return self._sample(logits, seeds, steps, options.temperature, self.top_k, self.top_p)
 
     def _complete_frame(
         self, hidden: Tensor, first: Tensor, seeds: Tensor, steps: Tensor

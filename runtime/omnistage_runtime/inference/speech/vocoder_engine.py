@@ -55,7 +55,8 @@ class VocoderJob:
         self._plan_step()
         if not self.finished:
             return None
-        return Chunk(audio=Audio(np.concatenate(self.waves), SAMPLE_RATE))
+        wave = np.concatenate(self.waves) if len(self.waves) > 1 else self.waves[0]
+        return Chunk(audio=Audio(wave, SAMPLE_RATE))
 
     def _plan_step(self) -> None:
         self.stream.stop = min(self.stop, self.stream.position + self.max_step_frames)
@@ -93,8 +94,12 @@ class VocoderEngine(Engine, resumes=True):
     async def warm_up(self) -> None:
         await asyncio.to_thread(self._warm_up)
 
-    def generate(self, request: Request, inputs: AsyncIterator[Chunk]) -> AsyncIterator[Chunk]:
-        return self.vocode_stream(request, inputs)
+    async def generate(
+        self, request: Request, inputs: AsyncIterator[Chunk]
+    ) -> AsyncIterator[Chunk]:
+        async with aclosing(self.vocode_stream(request, inputs)) as chunks:
+            async for chunk in chunks:
+                yield chunk
 
     async def vocode_stream(
         self, request: Request, inputs: AsyncIterator[Chunk], speed: float = 1

@@ -6,7 +6,6 @@ encoding a long answer. Tenants share both pools fairly.
 
 import asyncio
 import os
-import sys
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -59,8 +58,6 @@ class FairSlots:
 
 class Executors:
     def __init__(self) -> None:
-        # After each system call, the event loop waits this long for a busy thread's GIL.
-        sys.setswitchinterval(0.001)
         self.live_slots = FairSlots(LIVE_THREADS)
         self.bulk_slots = FairSlots(BULK_THREADS)
         self._bulk = ThreadPoolExecutor(2 * BULK_THREADS, "bulk")

@@ -13,6 +13,7 @@ from transformers.models.qwen2_5_omni import modeling_qwen2_5_omni as modeling
 
 from omnistage_runtime.engines.qwen_omni.checkpoint import OmniCheckpoint
 from omnistage_runtime.engines.qwen_omni.vocoders.dit import DiT
+from omnistage_runtime.inference.devices import to_host
 from omnistage_runtime.inference.speech.vocoder import Stream, padded_size
 
 GRAPH_BLOCKS = 32, 28, 24, 20, 16, 14, 10, 8, 6, 4, 3
@@ -133,7 +134,7 @@ class Qwen25Vocoder:
         for span in spans:
             bounds[span.start : span.stop] = torch.tensor([span.start, span.stop])
         bigvgan = self._graphed_bigvgan if graphed else self._bigvgan
-        waves = bigvgan(mels, bounds.int().to(mels.device, non_blocking=True))[0].cpu()
+        waves = to_host(bigvgan(mels, bounds.int().to(mels.device, non_blocking=True))[0])
         return [waves[span.start : span.stop].flatten() for span in spans]
 
     def _window(self, stream: Stream) -> range:

@@ -55,23 +55,37 @@ class VoiceCloner:
         )
         self._mel_filters = torch.tensor(filters, dtype=torch.float32, device=self._device)
         self._cache = EncoderCache(CACHE_BYTES)
+        self._encoding: dict[Hashable, asyncio.Task[Tensor]] = {}
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="cloner")
 
-    async def clone(self, clip: Audio, tenant: str) -> ClonedVoice:
+    async def clone(self, clip: Audio, tenant: str, *, with_frames: bool) -> ClonedVoice:
         """A voice that is cached never waits behind one that must be encoded."""
         samples = np.ascontiguousarray(clip.samples)
         digest = xxhash.xxh3_128_digest(samples.data, seed=clip.rate)
         speaker = await self._derive((tenant, digest, "speaker"), self._speaker, clip)
+        if not with_frames:
+            return ClonedVoice(speaker, [])
         frames = await self._derive((tenant, digest, "frames"), self._frames, clip)
         return ClonedVoice(speaker, frames.tolist())
 
     async def _derive(
         self, key: Hashable, encode: Callable[[Audio], Tensor], clip: Audio
     ) -> Tensor:
-        if (found := self._cache.get(key)) is None:
+        """Requests that bring the same new voice at once share one encoding."""
+        if (found := self._cache.get(key)) is not None:
+            return found
+        if key not in self._encoding:
+            self._encoding[key] = asyncio.create_task(self._encode(key, encode, clip))
+        return await asyncio.shield(self._encoding[key])
+
+    async def _encode(
+        self, key: Hashable, encode: Callable[[Audio], Tensor], clip: Audio
+    ) -> Tensor:
+        try:
             found = await asyncio.get_running_loop().run_in_executor(self._thread, encode, clip)
-            if key not in self._cache:
-                self._cache.put(key, found)
+        finally:
+            del self._encoding[key]
+        self._cache.put(key, found)
         return found
 
     def _samples(self, clip: Audio) -> Tensor:

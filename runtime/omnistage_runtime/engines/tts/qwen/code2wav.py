@@ -48,13 +48,17 @@ class TtsCode2Wav(VocoderEngine, tasks=CODE2WAV.tasks, params=CODE2WAV.params):
         if key not in self._voice_states:
             self._voice_states.put(key, stream.state)
 
-    def generate(self, request: Request, inputs: AsyncIterator[Chunk]) -> AsyncIterator[Chunk]:
+    async def generate(
+        self, request: Request, inputs: AsyncIterator[Chunk]
+    ) -> AsyncIterator[Chunk]:
         speed = read_params(SpeedParams, request.params).speed
         chunks = self.vocode_stream(request, inputs, speed)
-        return chunks if speed == 1 else _at_speed(chunks, speed)
+        async with aclosing(chunks if speed == 1 else _at_speed(chunks, speed)) as output:
+            async for chunk in output:
+                yield chunk
 
 
-async def _at_speed(chunks: AsyncGenerator[Chunk], speed: float) -> AsyncIterator[Chunk]:
+async def _at_speed(chunks: AsyncGenerator[Chunk], speed: float) -> AsyncGenerator[Chunk]:
     """The model has no control of its pace. The filter holds back some tens of milliseconds."""
     tempo, frames = TempoFilter(SAMPLE_RATE, speed), None
     async with aclosing(chunks):

@@ -1,9 +1,11 @@
 """One passage's state in the talker: the two tracks that `prompt.py` describes."""
 
+import sys
 import time
 from array import array
 from itertools import chain
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -47,10 +49,11 @@ class PassageSequence(FrameSequence):
         return self.ended or not (self.text_ended or len(self.text) > self.length)
 
     @property
-    def may_end(self) -> bool:
+    def steps_before_end(self) -> int:
         """An end code before the last word has been read would drop the rest of the text."""
-        all_read = self.text_ended and self.length >= len(self.text) - 1
-        return all_read and self.frame_count >= MIN_FRAMES
+        if not self.text_ended:
+            return sys.maxsize
+        return max(len(self.text) - 1 - self.length, MIN_FRAMES - self.frame_count, 0)
 
     def end_text(self) -> None:
         self.text.append(self.prompt.end_token)
@@ -72,7 +75,7 @@ class PassageSequence(FrameSequence):
         return SpeechExample(words, self.codes[len(self.prompt.codes) :])
 
     def positions(self, tokens: range) -> Tensor:
-        return torch.arange(tokens.start, tokens.stop)[:, None].expand(-1, 3)
+        return torch.from_numpy(np.arange(tokens.start, tokens.stop)[:, None].repeat(3, 1))
 
     def content(self, tokens: range) -> bytes | None:
         """Requests can share pages of long instructions. What follows those is each one's own."""
@@ -86,14 +89,13 @@ class PassageSequence(FrameSequence):
         self.codes.append(codes)
 
     def accept(self, *outputs: Tensor) -> Chunk | None:
-        codes = outputs[0].tolist()
-        if codes[0] in self.format.end_codes:
-            self.ended = True
-        else:
-            self.add_frame(codes)
-            self._unsent.append(codes)
-            limit = self.format.frame_limit(len(self.text) - self.prompt.passage_start)
-            self.ended = self.cut_off = self.frame_count >= min(limit, self._max_frames)
+        codes, groups = outputs[0].tolist(), len(self.last_frame)
+        self._accept_frame(codes[:groups])
+        for start in range(groups, len(codes), groups):
+            if self.finished:
+                break
+            self.count_step()
+            self._accept_frame(codes[start : start + groups])
         ahead = (self.slack(time.monotonic()) or 0) > AHEAD_SECONDS
         can_wait = ahead and not self.finished and len(self._unsent) < FRAMES_PER_CHUNK
         if can_wait or not self._unsent:
@@ -101,3 +103,12 @@ class PassageSequence(FrameSequence):
         frames, self._unsent = self._unsent, []
         meta = CodesMeta(codes=frames, passage=self._passage, cut_off=self.cut_off)
         return Chunk(meta=meta.to_dict())
+
+    def _accept_frame(self, codes: list[int]) -> None:
+        if codes[0] in self.format.end_codes:
+            self.ended = True
+            return
+        self.add_frame(codes)
+        self._unsent.append(codes)
+        limit = self.format.frame_limit(len(self.text) - self.prompt.passage_start)
+        self.ended = self.cut_off = self.frame_count >= min(limit, self._max_frames)

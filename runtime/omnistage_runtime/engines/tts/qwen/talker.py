@@ -68,7 +68,8 @@ class TtsTalker(Engine, tasks=TALKER.tasks, params=TALKER.params, resumes=True, 
         for tag in LANGUAGE_TAGS.values():
             list(phrases(["1 km, $2"], tag))  # Loads the language's rules.
         if self._cloner:
-            await self._cloner.clone(Audio(np.zeros(SAMPLE_RATE, np.float32), SAMPLE_RATE), "")
+            silence = Audio(np.zeros(SAMPLE_RATE, np.float32), SAMPLE_RATE)
+            await self._cloner.clone(silence, "", with_frames=True)
         prompt = self.parts.prompts.build(Style(), [], text_first=True)
         sequence = PassageSequence(Request(id="warm-up"), self.parts.format, prompt, 0, 2)
         sequence.end_text()
@@ -112,7 +113,7 @@ class TtsTalker(Engine, tasks=TALKER.tasks, params=TALKER.params, resumes=True, 
                 f"{self.config.model} cannot clone a voice: that needs a Base checkpoint",
                 param="ref_audio",
             )
-        voice = await self._cloner.clone(params.ref_audio, tenant)
         words = self.parts.prompts.tokenize(params.ref_text.strip())
-        example = SpeechExample(words, voice.frames if words else [])
+        voice = await self._cloner.clone(params.ref_audio, tenant, with_frames=bool(words))
+        example = SpeechExample(words, voice.frames)
         return replace(style, speaker_vector=voice.speaker, example=example)

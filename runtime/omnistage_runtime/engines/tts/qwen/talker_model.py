@@ -18,6 +18,7 @@ PREDICTOR_TEMPERATURE = 0.9
 
 class TtsTalkerModel(FrameModel[PassageSequence]):
     top_k, top_p = 50, 1.0
+    max_steps = 4
 
     def __init__(self, checkpoint: TtsCheckpoint, options: SamplingTalkerOptions) -> None:
         config, weights = checkpoint.config.talker_config, checkpoint.weights("talker")
@@ -59,8 +60,10 @@ class TtsTalkerModel(FrameModel[PassageSequence]):
                 part[index - tokens.start] += vector.to(part)
         return [part[None] for part in parts]
 
-    def step_text(self, sequences: Sequence[PassageSequence]) -> Tensor:
-        return torch.tensor([self._token(each, each.length) for each in sequences])
+    def step_text(self, sequences: Sequence[PassageSequence], steps: int) -> Tensor:
+        tokens = [each.text[each.length : each.length + steps] for each in sequences]
+        padded = [row + [self._pad_token] * (steps - len(row)) for row in tokens]
+        return torch.from_numpy(np.array(padded))
 
     def embed_steps(self, text: Tensor, frames: Tensor) -> Tensor:
         return self._predictor.embed(frames) + self._project(self._text[text])

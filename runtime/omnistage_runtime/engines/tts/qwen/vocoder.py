@@ -44,14 +44,12 @@ class TtsVocoder(CausalVocoder):
         for stream in batch:
             if stream.steps == 0 and stream.state is not None:
                 rows = self.state_rows(stream.slot, 0)
-                parts = stream.state.split([row.numel() for row in rows])
-                for row, part in zip(rows, parts, strict=True):
-                    row.copy_(part.view_as(row))
+                torch.split_with_sizes_copy(stream.state, list(map(len, rows)), out=rows)
         waves = super().decode(batch)
         for stream in batch:
             if stream.stop == stream.reference_frames:
                 rows = self.state_rows(stream.slot, stream.steps + 1)
-                stream.state = torch.cat([row.flatten() for row in rows])
+                stream.state = torch.cat(rows)
         return waves
 
     def _embed(self, codes: Tensor) -> Tensor:
