@@ -126,7 +126,8 @@ def _project(layers: Sequence[Any], rows: Rows) -> Sequence[Tensor]:
 def _attend(attention: Any, *qkv: Tensor) -> Tensor:
     queries, keys, values = (each.view(*each.shape[:2], attention.heads, -1) for each in qkv)
     backend = attention.processor._attention_backend
-    return dispatch_attention_fn(queries, keys, values, backend=backend).flatten(2).contiguous()
+    attended: Tensor = dispatch_attention_fn(queries, keys, values, backend=backend)
+    return attended.flatten(2).contiguous()
 
 
 def _take_fp8(*layers: Any) -> bool:
@@ -139,11 +140,12 @@ def _linear(layer: Any, rows: Rows) -> Tensor:
     output: Tensor
     if scales is None:
         output = layer(values)
-        return output
-    weight = layer.weight
-    output = torch._scaled_mm(
-        *(values.flatten(0, 1), weight.qdata.T, scales, weight.scale.T, layer.bias),
-        out_dtype=torch.bfloat16,
-        use_fast_accum=True,
-    )
-    return output.view(*values.shape[:2], -1)
+    else:
+        weight = layer.weight
+        product = torch._scaled_mm(
+            *(values.flatten(0, 1), weight.qdata.T, scales, weight.scale.T, layer.bias),
+            out_dtype=torch.bfloat16,
+            use_fast_accum=True,
+        )
+        output = product.view(*values.shape[:2], -1)
+    return output

@@ -75,8 +75,7 @@ class WhisperEncoder:
         else:
             (summary,) = self._forward(*(x.to(self._network.device) for x in inputs), frames=frames)
         # The next pass overwrites the frames, so they are copied.
-        encoded = torch.split_with_sizes_copy(self._encoded[: sum(frames)], list(frames))
-        assert encoded is not None
+        encoded = [x.clone() for x in self._encoded[: sum(frames)].split_with_sizes(frames)]
         rows = to_host(summary[: len(clips)]).numpy()
         return [Encoding(x, float(row[0]), row[1:]) for x, row in zip(encoded, rows, strict=True)]
 
@@ -193,7 +192,7 @@ def _attend_packed(bounds: Tensor, longest: int, *qkv: Tensor) -> Tensor:
 def _attend_each(frames: Sequence[int], queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     output, start = torch.empty_like(queries), 0
     for count in frames:
-        own = (each[:, :, start : start + count] for each in (queries, keys, values))
-        output[:, :, start : start + count] = scaled_dot_product_attention(*own)
+        own = np.s_[:, :, start : start + count]
+        output[own] = scaled_dot_product_attention(queries[own], keys[own], values[own])
         start += count
     return output
