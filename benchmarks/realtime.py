@@ -176,10 +176,14 @@ def measure_master(args):
 
 
 def synthesize(client, model, text):
-    """Returns speech that ends with its last audible sample."""
+    """Returns speech that ends with its last audible sample.
+
+    It starts with silence, as a microphone's audio does. Otherwise the first word is often
+    misheard, and the turns that are compared get different answers.
+    """
     data = client.audio.speech.create(model=model, voice="alloy", input=text, response_format="pcm")
     samples = from_pcm(data.content)
-    return samples[: np.flatnonzero(np.abs(samples) > 0.01)[-1] + 1]
+    return np.pad(samples[: np.flatnonzero(np.abs(samples) > 0.01)[-1] + 1], (12_000, 0))
 
 
 def then_silence(speech):
