@@ -9,9 +9,10 @@ from omnistage_cli.bench.inputs import parse_objective
 from omnistage_cli.bench.samples import Metric
 from omnistage_cli.bench.summary import Objectives, with_smooth_audio
 from omnistage_cli.bench.sweep import Step, judge
+from omnistage_cli.planner.deployment import Demand
 from omnistage_cli.planner.measurements import Measurements
 from omnistage_cli.planner.search import Planner
-from omnistage_cli.planner.simulation import Demand, simulate
+from omnistage_cli.planner.simulation import simulate
 from omnistage_cli.profiling.format import read_profile
 
 CAPACITY_TARGET, PERCENTILE_TARGET = 0.1, 0.2

@@ -12,9 +12,11 @@ from benchmarks.autoscaling import __main__ as autoscaling
 from benchmarks.autoscaling.traffic import scenarios
 from omnistage_api.validation import parse_model
 from omnistage_cli.bench.samples import Metric, RequestType
+from omnistage_cli.planner.deployment import Demand, UnitPlan
 from omnistage_cli.planner.measurements import Measured, Measurements
-from omnistage_cli.planner.simulation import Demand, UnitPlan, simulate
-from omnistage_cli.profiling.format import Profile, read_profile
+from omnistage_cli.planner.simulation import simulate
+from omnistage_cli.planner.steps import joined
+from omnistage_cli.profiling.format import Profile, Trace, read_profile
 from tests.cli.profiles import chain, model, omnistage, plan, profile, refusal, serial, write
 
 DATA = Path(__file__).with_name("data")
@@ -67,6 +69,41 @@ def test_stages_overlap_and_callers_listen_before_they_ask_again():
     assert first.metrics()[Metric.FIRST_AUDIO] == pytest.approx(0.3)
     assert first.latency == pytest.approx(0.5)
     assert second.due == pytest.approx(0.3 + 0.05 + 2)
+
+
+def test_a_pause_comes_between_an_answer_and_the_next_request():
+    deployment = tuple(UnitPlan((name,), "big", (4,), 1) for name in "ab")
+    demand = Demand(1, {RequestType.VOICE: 1}, {}, closed=True, pause=8)
+    manifest = model("a", "b", gives=["audio"])
+    assert predict(manifest, streaming(0.1), deployment, demand, requests=5)[1].due == 10.35
+
+
+@pytest.mark.parametrize(("load", "may_share"), [("text", True), ("image", False)])
+def test_chats_are_placed_by_their_hash_and_other_requests_on_the_emptiest_replica(load, may_share):
+    demand, unit = Demand(1, {RequestType(load): 1}, {}), UnitPlan(("a",), "big", (16,), 2)
+    pairs = [10.0 * (n // 2) for n in range(40)]
+    samples = predict(
+        model("a"), profile("big", load, a=serial(1)), (unit,), demand, arrivals=pairs
+    )
+    assert {round(sample.latency) for sample in samples} == ({1, 2} if may_share else {1})
+
+
+def test_only_steps_that_nothing_waits_between_are_joined():
+    a = Trace(seconds=[1, 2, 3, 4, 5, 6], given=[0.1, 0.2, 0.4, 0.6, 0.8, 1], texts=[1] * 5 + [0])
+    b = Trace(seconds=[1] * 5, given=[0.2, 0.4, 0.6, 0.8, 1], needs={"a": [0.3] * 3 + [1] * 2})
+    a, b = joined({"a": a, "b": b}).values()
+    assert (a.seconds, a.given, a.texts) == ([1, 5, 9, 6], [0.1, 0.4, 0.8, 1], [1, 2, 2, 0])
+    assert (b.seconds, b.needs) == ([1, 2, 2], {"a": [0.3, 0.3, 1]})
+
+
+def test_a_replica_gets_no_more_callers_than_its_cache_holds_conversations(tmp_path):
+    trace = {"seconds": [0.001], "given": [1], "audio": [5]}
+    document = profile("big", a=serial(0, traces=[trace], cacheTokens=2000 + 10 * 500 + 499))
+    document["load"] = {"type": "conversation", "turns": 5, "systemTokens": 2000}
+    files = write(tmp_path, model("a", gives=["audio"]), document | {"conversationTokens": 500})
+    printed = omnistage("plan", *files, "--callers=29", "--slo=first-audio=1s").stdout
+    assert "3 × a on big" in printed
+    assert "up to 30 callers. The bottleneck is the KV cache of a." in printed
 
 
 def test_listeners_must_not_run_dry_though_no_objective_says_so(tmp_path):
@@ -175,6 +212,9 @@ ONE = profile("big", a=serial(0.1))
         (model("a"), [ONE, ONE | {"pool": "l4"}], ["--price=l4=1"], "give --price big=N"),
         (model("a"), [ONE | {"version": 2}], (), "version 2: upgrade omnistage"),
         (model("a"), [profile("big", a=serial(-1))], (), "p0.yaml is damaged"),
+        (model("a"), [profile("big", a=serial(1, maxConcurrency=10**9))], (), "maxConcurrency"),
+        (model("a", "b"), [chain("big", 1, 1) | {"route": ["b", "a"]}], (), "b needs a, which"),
+        (model("a", "b"), [chain("big", 1, 1) | {"route": ["a"]}], (), "lacks the stage b"),
         (model("a"), [model("a")], (), "p0.yaml is not a profile"),
         (model("a"), [ONE], ["--slo=rtf=1"], "the load text has no such figure"),
     ],
@@ -183,7 +223,9 @@ def test_what_does_not_belong_is_refused_by_name(tmp_path, manifest, profiles, o
     assert message in refusal(tmp_path, manifest, profiles, *LOOSE, *options)
 
 
-@pytest.mark.parametrize("option", ["--callers=3", "--rate=nan", "--price=big=-1", "--load=txet"])
+@pytest.mark.parametrize(
+    "option", ["--callers=3", "--pause=3", "--rate=nan", "--price=big=-1", "--load=txet"]
+)
 def test_bad_options_are_refused(tmp_path, option):
     assert refusal(tmp_path, model("a"), [ONE], *LOOSE, option, exit_code=2)
 
@@ -196,9 +238,11 @@ def test_the_first_released_profile_is_still_read_however_it_was_saved(tmp_path)
     manifest = parse_model(yaml.safe_load((DATA / "profiled.yaml").read_text()))
     deployment = (UnitPlan(("think", "speak"), "cpu", (16, 16), 1),)
     demand = Demand(1e-6, {RequestType.VOICE: 1}, {})
-    samples = predict(manifest.manifest(), read_profile(saved), deployment, demand, requests=5)
-    # It prefills for 0.1 s, writes 7 more words in 0.3 s, and speaks them in about 0.1 s.
-    assert [s.metrics()[Metric.FIRST_AUDIO] for s in samples] == pytest.approx([0.55] * 5, abs=0.1)
+    samples = predict(manifest.manifest(), read_profile(saved), deployment, demand, requests=7)
+    # It prefills for 0.1 s, writes 7 more words in 0.3 s, and speaks them in about 0.1 s. One of
+    # the seven recorded requests took longer to speak.
+    first_audio = sorted(sample.metrics()[Metric.FIRST_AUDIO] for sample in samples)
+    assert first_audio == pytest.approx([0.55] * 6 + [0.8], abs=0.1)
 
 
 def test_the_autoscaling_benchmark_labels_a_card_that_was_not_measured(tmp_path, capsys):

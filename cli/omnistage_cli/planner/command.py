@@ -32,6 +32,10 @@ def plan(
     callers: Annotated[
         int | None, typer.Option(min=1, help="The number of callers, in place of --rate.")
     ] = None,
+    pause: Annotated[
+        float | None,
+        typer.Option(min=0, max=3600, help="A caller's seconds between turns. Default: 0."),
+    ] = None,
     load: Annotated[
         list[str] | None,
         typer.Option(help="A load and its weight in the mix, such as voice=3. Repeatable."),
@@ -58,12 +62,15 @@ def plan(
     from omnistage_cli.bench.summary import with_smooth_audio
     from omnistage_cli.planner import report
     from omnistage_cli.planner.costs import footprint
+    from omnistage_cli.planner.deployment import Demand
     from omnistage_cli.planner.manifest import obstacle, write_manifest
     from omnistage_cli.planner.measurements import Measurements
     from omnistage_cli.planner.search import Planner, layouts
-    from omnistage_cli.planner.simulation import Demand, simulate
+    from omnistage_cli.planner.simulation import simulate
 
     amount = _amount(rate, callers)
+    if pause is not None and not (callers and math.isfinite(pause)):
+        raise typer.BadParameter("--pause is a number of seconds, and needs --callers")
     if plot:
         check_plot(plot)
     manifests = read_manifests([file])
@@ -89,7 +96,7 @@ def plan(
     accelerated = {each.priced_as for each in needs if each.devices}
     prices, unit = _prices(price or (), accelerated, {each.priced_as for each in needs})
     objectives = with_smooth_audio(objectives, mix)
-    demand = Demand(amount, mix, objectives, bool(callers), attainment / 100, seed)
+    demand = Demand(amount, mix, objectives, bool(callers), attainment / 100, seed, pause or 0)
     planner = Planner(measurements, demand, prices)
     candidates = planner.search(options)
     if candidates[0].problem:
@@ -112,7 +119,7 @@ def plan(
         answer = msgspec.to_builtins(explained) | {"objectives": objectives, "manifest": manifest}
         typer.echo(msgspec.json.format(msgspec.json.encode(answer)))
     else:
-        comments = (f"# {line}".rstrip() for line in report.as_lines(explained, objectives, unit))
+        comments = (f"# {line}".rstrip() for line in report.as_lines(explained, demand, unit))
         typer.echo("\n".join([*comments, as_yaml([manifest])]), nl=False)
     if plot:
         from omnistage_cli.planner.plot import draw

@@ -10,9 +10,9 @@ from omnistage_api.resources import AcceleratorPoolSpec
 from omnistage_api.resources.kubernetes import quantity_value
 from omnistage_api.validation import parse_model
 from omnistage_cli.planner.costs import Footprint, footprint
+from omnistage_cli.planner.deployment import Deployment, UnitPlan
 from omnistage_cli.planner.measurements import Measurements
 from omnistage_cli.planner.search import MAX_REPLICAS
-from omnistage_cli.planner.simulation import Deployment, UnitPlan
 from omnistage_cli.profiling.format import CPU, ProfileError
 from omnistage_cli.profiling.layout import Object, devices_of, regroup, unit_of
 

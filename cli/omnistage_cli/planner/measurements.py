@@ -1,5 +1,6 @@
 """Checks that profiles belong to a model and a mix of loads, and derives each stage's capacity."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,13 +11,11 @@ import numpy as np
 from omnistage_api import units
 from omnistage_api.resources import OmniModel
 from omnistage_cli.bench.samples import RequestType
+from omnistage_cli.planner.deployment import Mix
 from omnistage_cli.profiling.format import Profile, ProfileError, StageProfile, Subject
 from omnistage_cli.profiling.layout import launch_of
 
 MAX_NEIGHBOURS = 128
-
-Mix = Mapping[RequestType, float]
-"""Each load's share of the requests or callers. The shares add up to 1."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +53,14 @@ class Measured:
     def busy_seconds(self) -> float:
         """The time that a request costs a saturated replica: the inverse of its throughput."""
         return min(self.seconds(n) / n for n in range(1, self.stage.max_concurrency + 1))
+
+    @property
+    def conversations(self) -> float:
+        """How many whole conversations fit in its prefix cache, beside the system prompt."""
+        if not (self.stage.cache_tokens and self.profile.conversation_tokens):
+            return math.inf
+        room = self.stage.cache_tokens - self.profile.load.system_tokens
+        return max(1, room // self.profile.conversation_tokens)
 
     @cached_property
     def knee(self) -> int:

@@ -10,16 +10,18 @@ import itertools
 import math
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Generic, TypeVar
 
 from omnistage_cli.planner.measurements import MAX_NEIGHBOURS
 
+Run = TypeVar("Run")
+Steps = list[tuple[float, int, Run]]
+"""A heap of running steps, by their virtual end and then by the order in which they began."""
 _order = itertools.count()
 
 
 @dataclass(frozen=True)
 class StageModel:
-    name: str
     slots: int
     slowdowns: list[tuple[float, float]]
     """By the number of working slots: the slowdown of a first step, and of a later one."""
@@ -27,28 +29,38 @@ class StageModel:
     """Each other stage's position in the unit, and its table in `Measured.interference`."""
 
 
-@dataclass(eq=False, slots=True)
-class Lane:
+@dataclass(eq=False)
+class Lane(Generic[Run]):
     """One stage on one replica."""
 
     model: StageModel
+    placed: int = 0
+    """The runs that were placed here and have not ended."""
     occupied: int = 0
+    """Those of them that hold a slot."""
     working: int = 0
-    queue: deque[Any] = field(default_factory=deque)
+    """Those of them that are not waiting for input."""
+    queue: deque[Run] = field(default_factory=deque)
     clocks: list[float] = field(default_factory=lambda: [0.0, 0.0])
     slowdowns: tuple[float, float] = (1.0, 1.0)
-    steps: tuple[list[Any], list[Any]] = field(default_factory=lambda: ([], []))
-    """For each clock, a heap of the running steps by their virtual end."""
+    steps: tuple[Steps[Run], Steps[Run]] = field(default_factory=lambda: ([], []))
+
+    @property
+    def has_room(self) -> bool:
+        return self.occupied < self.model.slots
 
 
-class SimulatedReplica:
+class SimulatedReplica(Generic[Run]):
     def __init__(self, stages: list[StageModel]) -> None:
-        self.lanes = [Lane(stage) for stage in stages]
-        self.placed = 0
-        """The runs that were placed here and have not ended."""
+        self.lanes: list[Lane[Run]] = [Lane(stage) for stage in stages]
         self.version = 0
+        """Counts the calls of `next_end`, so that the simulation can drop an outdated event."""
         self._now = 0.0
-        self._next: list[Any] = []
+        self._next: Steps[Run] = []
+
+    @property
+    def fullness(self) -> float:
+        return max(lane.placed / lane.model.slots for lane in self.lanes)
 
     def advance(self, now: float) -> None:
         if elapsed := now - self._now:
@@ -58,7 +70,7 @@ class SimulatedReplica:
                     lane.clocks[0] += elapsed / lane.slowdowns[0]
                     lane.clocks[1] += elapsed / lane.slowdowns[1]
 
-    def begin(self, lane: Lane, run: Any, seconds: float, *, first: bool) -> None:
+    def begin(self, lane: Lane[Run], run: Run, seconds: float, *, first: bool) -> None:
         clock = 0 if first else 1
         lane.working += 1
         heapq.heappush(lane.steps[clock], (lane.clocks[clock] + seconds, next(_order), run))
@@ -83,6 +95,6 @@ class SimulatedReplica:
                         soonest, self._next = wait, steps
         return self._now + max(0.0, soonest)
 
-    def pop(self) -> Any:
+    def pop(self) -> Run:
         """Removes the step that `next_end` found, and returns its run."""
         return heapq.heappop(self._next)[2]

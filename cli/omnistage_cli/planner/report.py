@@ -1,15 +1,17 @@
 """Explains a plan: its predicted percentiles, cost and bottleneck, and why the runners-up lost."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Literal
 
 import msgspec
 import numpy as np
 
 from omnistage_cli.bench.samples import METRICS, Metric, RequestType
 from omnistage_cli.planner.costs import footprint
+from omnistage_cli.planner.deployment import Demand, Deployment, Prediction
 from omnistage_cli.planner.search import RUNNERS_UP, Candidate, Planner
-from omnistage_cli.planner.simulation import Deployment, Prediction, simulate
+from omnistage_cli.planner.simulation import simulate
 
 PERCENTILES = (50, 95, 99)
 
@@ -42,6 +44,8 @@ class Report(Record, frozen=True):
     """The highest rate, or number of callers, at which the plan meets the objective."""
     attainment: float
     bottleneck: str
+    limited_by: Literal["speed", "cache"]
+    """Whether the bottleneck runs out of time, or of room for conversations in its KV cache."""
     verdict: str
     units: list[UnitReport]
     percentiles: dict[RequestType, dict[Metric, dict[str, float]]]
@@ -89,25 +93,30 @@ def explain(planner: Planner, candidates: Sequence[Candidate], prediction: Predi
         )
         for unit in best.deployment
     ]
-    busiest = max(best.deployment, key=lambda unit: planner.utilization(unit, 1))
+    capacity = planner.capacity(best.deployment)
+    cache_limit, fullest = planner.cache_limit(best.deployment)
+    fills_cache = capacity >= 0.97 * cache_limit
     whole = next((each for each in candidates if len(each.deployment) == 1), None)
     others = list(candidates[1 : 1 + RUNNERS_UP])
     others += [whole] if whole and whole is not best and whole not in others else []
     return Report(
         load=str(planner.demand),
         cost=best.cost,
-        capacity=planner.capacity(best.deployment),
+        capacity=capacity,
         attainment=prediction.attainment,
-        bottleneck=max(
-            busiest.stages,
-            key=lambda name: planner.utilization(replace(busiest, stages=(name,)), 1),
-        ),
+        bottleneck=fullest if fills_cache else _busiest_stage(planner, best.deployment),
+        limited_by="cache" if fills_cache else "speed",
         verdict=_verdict(best, whole) if len(measurements.stages) > 1 else "",
         units=units,
         percentiles=percentiles(prediction),
         runners_up=[_runner_up(planner, best, each) for each in others],
         unvisited=[name for name in measurements.graph if name not in measurements.stages],
     )
+
+
+def _busiest_stage(planner: Planner, deployment: Deployment) -> str:
+    unit = max(deployment, key=lambda each: planner.utilization(each, 1))
+    return max(unit.stages, key=lambda s: planner.utilization(replace(unit, stages=(s,)), 1))
 
 
 def _verdict(best: Candidate, whole: Candidate | None) -> str:
@@ -137,19 +146,22 @@ def _runner_up(planner: Planner, best: Candidate, other: Candidate) -> RunnerUp:
     else:
         fewer = replace(unit, replicas=unit.replicas - 1)
         smaller = tuple(fewer if each is unit else each for each in deployment)
-        prediction = simulate(planner.measurements, smaller, planner.demand)
-        cause = "it lacks the throughput" if prediction.met else planner.shortfall(prediction)
+        if planner.cache_limit(smaller)[0] < planner.demand.amount:
+            cause = "the conversations do not fit in the KV caches"
+        elif (prediction := simulate(planner.measurements, smaller, planner.demand)).met:
+            cause = "it has no throughput to spare"
+        else:
+            cause = planner.shortfall(prediction)
         reason += f". With {fewer.replicas} of {'+'.join(unit.stages)}, {cause}"
     return RunnerUp(describe(deployment), other.cost, reason)
 
 
-def as_lines(report: Report, objectives: Mapping[Metric, float], unit: str) -> list[str]:
-    capacity = f"{report.capacity:.3g} requests/s"
-    if report.load.endswith("callers"):
-        capacity = f"{report.capacity:.0f} callers"
+def as_lines(report: Report, demand: Demand, unit: str) -> list[str]:
+    capacity, objectives = demand.describe(report.capacity), demand.objectives
+    bottleneck = f"{'the KV cache of ' * (report.limited_by == 'cache')}{report.bottleneck}"
     lines = [
         f"For {report.load}, this costs {report.cost:.4g} {unit}. {report.verdict}".strip(),
-        f"It should serve up to {capacity}. The bottleneck is {report.bottleneck}.",
+        f"It should serve up to {capacity}. The bottleneck is {bottleneck}.",
         "",
         *(
             f"{each.replicas} × {'+'.join(each.stages)} on {each.pool}: {each.utilization:.0%} "

@@ -6,7 +6,7 @@ layout a lowest possible cost, and layouts are simulated in that order until non
 
 import itertools
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -14,15 +14,23 @@ from statistics import fmean
 import numpy as np
 
 from omnistage_cli.bench.load_search import LoadSearch
+from omnistage_cli.bench.samples import RequestType
 from omnistage_cli.bench.summary import misses
 from omnistage_cli.planner.costs import Prices, footprint
+from omnistage_cli.planner.deployment import Demand, Deployment, Prediction, UnitPlan
 from omnistage_cli.planner.measurements import Measurements
-from omnistage_cli.planner.simulation import Demand, Deployment, Prediction, UnitPlan, simulate
+from omnistage_cli.planner.simulation import simulate
 
 RUNNERS_UP = 3
 MAX_UTILIZATION = 0.98
 """A queue grows without bound at full load, too slowly for a finite simulation to show it."""
 MAX_REPLICAS = 10_000
+MAX_CAPACITY = 10_000
+"""No higher rate or number of callers is simulated, because that would take minutes."""
+GROWTH = 0.1
+"""The fraction by which a unit's count is first raised."""
+COUNT_PRECISION = 0.02
+"""Above 100 replicas, a count is found only to within this fraction."""
 MAX_FREE_STAGES = 5
 """In a model with more stages, only stages that follow each other are colocated."""
 _IDLE_RATE, _IDLE_REQUESTS, _FEW_REQUESTS = 1e-7, 200, 30
@@ -98,21 +106,51 @@ class Planner:
             each = [self.measurements.all_of(name, pool) for name in stages]
             slots = tuple(min(m.stage.max_concurrency for m in loads) for loads in each)
             units.append(UnitPlan(stages, pool, slots, 1))
-        rate = self._least_rate(tuple(units)) / MAX_UTILIZATION
-        return tuple(
-            replace(unit, replicas=max(1, math.ceil(self.utilization(unit, rate))))
+        rate, callers = self._least_traffic(tuple(units))
+        needed = (
+            max(
+                1,
+                self.utilization(unit, rate / MAX_UTILIZATION),
+                callers / self.cache_room(unit)[0],
+            )
             for unit in units
         )
+        return tuple(replace(u, replicas=math.ceil(n)) for u, n in zip(units, needed, strict=True))
 
-    def _least_rate(self, deployment: Deployment) -> float:
-        """Callers ask less often as answers slow down. This allows a turn its length on an idle
-        deployment, plus the time limits."""
-        if not self.demand.closed:
-            return self.demand.amount
+    def _least_traffic(self, deployment: Deployment) -> tuple[float, float]:
+        """The requests a second and the callers that the demand means, at the least.
+
+        Callers ask less often as answers slow down. So for their rate, a turn is allowed its length
+        on an idle deployment, plus the time limits.
+        """
+        demand = self.demand
         samples = self._idle(deployment, _FEW_REQUESTS).samples.values()
         turn = fmean(s.playback_end if s.audio else s.latency for each in samples for s in each)
-        limits = [limit for metric, limit in self.demand.objectives.items() if metric.is_time]
-        return self.demand.amount / (turn + sum(limits))
+        if not demand.closed:
+            return demand.amount, demand.amount * turn
+        limits = [limit for metric, limit in demand.objectives.items() if metric.is_time]
+        return demand.amount / (turn + demand.pause + sum(limits) + 1e-9), demand.amount
+
+    def cache_room(self, unit: UnitPlan) -> tuple[float, str]:
+        """How many callers the unit's replicas can keep the conversations of, and in which stage.
+
+        Beyond that, conversations evict each other, and the profile's times no longer hold.
+        """
+        load, measurements = RequestType.CONVERSATION, self.measurements
+        rooms = [
+            (measurements.get(load, unit.pool, name).conversations / self.demand.mix[load], name)
+            for name in unit.stages
+            if load in measurements.loads_at(name)
+        ]
+        room, stage = min(rooms, default=(math.inf, ""))
+        return room * unit.replicas, stage
+
+    def cache_limit(self, deployment: Deployment) -> tuple[float, str]:
+        """The highest load whose conversations all fit in the caches, and the fullest stage."""
+        room, stage = min(map(self.cache_room, deployment))
+        if room < math.inf and not self.demand.closed:
+            room *= self.demand.amount / self._least_traffic(deployment)[1]
+        return room, stage
 
     def utilization(self, unit: UnitPlan, rate: float) -> float:
         busy = self.measurements.busy_seconds(unit.stages, unit.pool, self.demand.mix)
@@ -129,29 +167,54 @@ class Planner:
             return Candidate(deployment, problem=f"it needs over {MAX_REPLICAS:,} replicas")
         if not (idle := self._idle(deployment)).met:
             return Candidate(deployment, problem=f"even when idle, {self.shortfall(idle)}")
-        least, growth = [unit.replicas - 1 for unit in deployment], 0.03
+        least = [unit.replicas for unit in deployment]
+        too_few, growth = [count - 1 for count in least], [GROWTH] * len(least)
         while not (attempt := self._with_best_slots(deployment))[1].met:
-            delays = attempt[1].delays
-            index = max(
-                range(len(deployment)), key=lambda i: sum(delays[s] for s in deployment[i].stages)
-            )
+            delays = [sum(attempt[1].delays[name] for name in unit.stages) for unit in deployment]
+            index = delays.index(max(delays))
             count = deployment[index].replicas
             if count >= min(MAX_REPLICAS, attempt[1].requests):
                 return Candidate(deployment, problem=self.shortfall(attempt[1]))
-            count = min(MAX_REPLICAS, count + math.ceil(count * growth))
-            deployment, growth = _resized(deployment, index, count), min(1, growth * 1.5)
-        deployment = attempt[0]
-        for index in sorted(range(len(deployment)), key=lambda i: -self._price(deployment[i])):
-            low = least[index]
-            step = 1  # Most counts are already the lowest, so the search starts next to them.
-            while (count := deployment[index].replicas) - low > 1:
-                trial = max(count - step, (low + count) // 2)
+            if len(deployment) == 1:  # With several units, the fault may have been another's.
+                too_few[index] = count
+            count = min(MAX_REPLICAS, count + math.ceil(count * growth[index]))
+            deployment, growth[index] = _resized(deployment, index, count), 1.5 * growth[index]
+        deployment = self._trim(attempt[0], too_few)
+        while cheaper := self._trade(deployment, least):
+            deployment = self._trim(cheaper, [count - 1 for count in least])
+        return Candidate(deployment, self.cost(deployment))
+
+    def _trade(self, deployment: Deployment, least: Sequence[int]) -> Deployment | None:
+        """Looks for a cheaper deployment, with more replicas of one unit and fewer of another."""
+        for grown, shrunk in itertools.permutations(range(len(deployment)), 2):
+            one, other = deployment[grown], deployment[shrunk]
+            if not self._price(other):
+                continue
+            added = math.ceil(one.replicas * GROWTH)
+            left = other.replicas - 1 - math.floor(added * self._price(one) / self._price(other))
+            if left >= least[shrunk] and one.replicas + added <= MAX_REPLICAS:
+                trial = _resized(_resized(deployment, grown, one.replicas + added), shrunk, left)
+                if (attempt := self._with_best_slots(trial))[1].met:
+                    return attempt[0]
+        return None
+
+    def _trim(self, deployment: Deployment, too_few: list[int]) -> Deployment:
+        """Bisects the replica counts, down from ones that meet the objective.
+
+        The units take turns, dearest first, so that no one of them uses up all of the slack.
+        """
+        turns = deque(sorted(range(len(deployment)), key=lambda i: -self._price(deployment[i])))
+        while turns:
+            count = deployment[index := turns.popleft()].replicas
+            if count - too_few[index] > max(1, count * COUNT_PRECISION):
+                turns.append(index)
+                trial = (too_few[index] + count + 1) // 2
                 smaller, prediction = self._with_best_slots(_resized(deployment, index, trial))
                 if prediction.met:
-                    deployment, step = smaller, step * 2
+                    deployment = smaller
                 else:
-                    low = trial
-        return Candidate(deployment, self.cost(deployment))
+                    too_few[index] = trial
+        return deployment
 
     def _with_best_slots(self, deployment: Deployment) -> tuple[Deployment, Prediction]:
         """Tries every slot, and then fewer, which make requests queue instead of slowing others."""
@@ -198,10 +261,12 @@ class Planner:
 
     def capacity(self, deployment: Deployment) -> float:
         """The highest load at which the deployment meets the objective, to within 2%."""
-        demand, ceiling = self.demand, math.inf
+        demand, ceiling = self.demand, self.cache_limit(deployment)[0]
         if not demand.closed:
-            ceiling = MAX_UTILIZATION / max(max(self.utilization(u, 1), 1e-6) for u in deployment)
-        search = LoadSearch(min(demand.amount, ceiling), whole=demand.closed, precision=0.02)
+            busiest = max(1e-6, *(self.utilization(unit, 1) for unit in deployment))
+            ceiling = min(ceiling, MAX_UTILIZATION / busiest)
+        ceiling = min(ceiling, MAX_CAPACITY)
+        search = LoadSearch(min(demand.amount, ceiling), demand.closed, precision=0.02, stride=1.1)
         while (amount := search.next()) is not None:
             trial = replace(demand, amount=amount)
             search.report(

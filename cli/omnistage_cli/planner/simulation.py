@@ -9,103 +9,49 @@ import heapq
 import itertools
 import math
 import random
-from collections import Counter, defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from enum import Enum, auto
 
+from omnistage_cli.bench.arrivals import Arrivals
 from omnistage_cli.bench.conversation import Conversations
-from omnistage_cli.bench.samples import METRICS, RequestType, Sample
-from omnistage_cli.bench.summary import Objectives, misses
-from omnistage_cli.planner.measurements import Measurements, Mix
-from omnistage_cli.planner.replica import Lane, SimulatedReplica, StageModel
+from omnistage_cli.bench.samples import RequestType, Sample
+from omnistage_cli.bench.summary import misses
+from omnistage_cli.planner.deployment import Demand, Deployment, Mix, Prediction
+from omnistage_cli.planner.measurements import Measured, Measurements
+from omnistage_cli.planner.replica import Lane, SimulatedReplica
+from omnistage_cli.planner.steps import joined
+from omnistage_cli.planner.unit import SimulatedUnit
 from omnistage_cli.profiling.format import Trace
 
-REQUESTS = 600
-"""The least number of requests in a simulation."""
+REQUESTS = 2400
+"""The least number of requests in a simulation. With a quarter of them, the 95th percentile of a
+busy queue is often wrong by a fifth."""
+CLEARLY = 3
+"""A simulation may stop after a quarter of its requests, if the share that missed is this many
+times more or less than what is allowed."""
 LIFETIMES = 6
 """Arrivals last at least this many times a request's own work, so that queues can build up."""
+LEAST_TURNS = 5
+"""Each caller asks at least this often, as in `omnistage bench`."""
 DEMAND_SECONDS = 2
 """The autoscaler sees a stage's demand as a mean over about this long."""
+CHATS = (RequestType.TEXT, RequestType.VOICE, RequestType.CONVERSATION)
+"""The loads whose requests have an affinity key."""
 
 
-@dataclass(frozen=True)
-class UnitPlan:
-    stages: tuple[str, ...]
-    pool: str
-    slots: tuple[int, ...]
-    replicas: int
+class _State(Enum):
+    NEW = auto()
+    """No input has arrived."""
+    QUEUED = auto()
+    STARVED = auto()
+    """It holds a slot, and waits for more input."""
+    WORKING = auto()
+    DONE = auto()
 
 
-Deployment = tuple[UnitPlan, ...]
-
-
-@dataclass(frozen=True)
-class Demand:
-    """The traffic to serve, and how well."""
-
-    amount: float
-    """Requests a second, or callers."""
-    mix: Mix
-    objectives: Objectives
-    closed: bool = False
-    """Whether `amount` counts callers, who each listen to an answer before they ask again."""
-    attainment: float = 0.95
-    seed: int = 0
-
-    def __str__(self) -> str:
-        return f"{self.amount:.0f} callers" if self.closed else f"{self.amount:.3g} requests/s"
-
-    def objectives_of(self, load: RequestType) -> Objectives:
-        return {
-            metric: limit for metric, limit in self.objectives.items() if metric in METRICS[load]
-        }
-
-
-@dataclass
-class Prediction:
-    samples: dict[RequestType, list[Sample]] = field(default_factory=lambda: defaultdict(list))
-    missed: Counter[RequestType] = field(default_factory=Counter)
-    met: bool = True
-    requests: int = 0
-    """How many there would be if the simulation did not stop early."""
-    delays: dict[str, float] = field(default_factory=lambda: defaultdict(float))
-    """By stage, the seconds that requests lost in its queue or to others on its device."""
-    peak_demand: dict[str, float] = field(default_factory=dict)
-    """By stage, the most slots that the autoscaler would have seen working or waited for."""
-
-    @property
-    def attainment(self) -> float:
-        """The share of good requests in the load that does worst."""
-        return min(1 - self.missed[load] / len(each) for load, each in self.samples.items())
-
-
-class _Unit:
-    def __init__(self, plan: UnitPlan, measurements: Measurements, mix: Mix) -> None:
-        self.plan = plan
-        models = [self._model(name, measurements, mix) for name in plan.stages]
-        self.replicas = [SimulatedReplica(models) for _ in range(plan.replicas)]
-        self.queue: deque[_Run] = deque()
-        """The runs that found every replica full. A master moves them to the first free slot."""
-
-    def _model(self, name: str, measurements: Measurements, mix: Mix) -> StageModel:
-        """A stage's slowdown under a mix is the mean of each load's, weighted by its work."""
-        plan = self.plan
-        slots = dict(zip(plan.stages, plan.slots, strict=True))
-        each = measurements.all_of(name, plan.pool)
-        weights = [mix[m.profile.load.type] * m.seconds(1) + 1e-9 for m in each]
-
-        def mean(count: int, part: int) -> float:
-            values = (m.slowdowns[count][part] * w for m, w in zip(each, weights, strict=True))
-            return sum(values) / sum(weights)
-
-        neighbours = [
-            (index, measured.interference[other])
-            for index, other in enumerate(plan.stages)
-            if other != name and (measured := measurements.beside(name, other, plan.pool))
-        ]
-        slowdowns = [(mean(count, 0), mean(count, 1)) for count in range(slots[name] + 1)]
-        return StageModel(name, slots[name], slowdowns, neighbours)
+_NEW, _QUEUED, _STARVED, _WORKING, _DONE = _State
 
 
 @dataclass(eq=False, slots=True)
@@ -113,6 +59,7 @@ class _Request:
     load: RequestType
     sample: Sample
     number: int
+    """Chooses its traces."""
     turn: int
     runs: list["_Run"] = field(default_factory=list)
     unfinished: int = 0
@@ -120,83 +67,90 @@ class _Request:
 
 @dataclass(eq=False, slots=True)
 class _Run:
+    """One request at one stage."""
+
     request: _Request
     name: str
-    unit: _Unit
+    unit: SimulatedUnit["_Run"]
     index: int
     """The stage's position in its unit."""
     trace: Trace
     gives_text: bool
     gives_audio: bool
     parents: list[tuple["_Run", list[float]]] = field(default_factory=list)
+    """Each earlier run, and the fraction of its output that each step needs."""
     children: list["_Run"] = field(default_factory=list)
-    replica: Any = None
-    lane: Any = None
+    is_placed: bool = False
+    replica: SimulatedReplica["_Run"] = field(init=False)
+    lane: Lane["_Run"] = field(init=False)
     step: int = 0
     given: float = 0
     since: float = 0
-    state: str = "new"
+    state: _State = _NEW
 
 
 class _Simulation:
     def __init__(self, measurements: Measurements, deployment: Deployment, demand: Demand) -> None:
         self._measurements, self._demand = measurements, demand
-        units = [_Unit(plan, measurements, demand.mix) for plan in deployment]
+        units = [SimulatedUnit[_Run](u, measurements, demand.mix, demand.seed) for u in deployment]
         self._units = {name: unit for unit in units for name in unit.plan.stages}
+        self._routes: dict[RequestType, dict[str, Measured]] = {
+            load: {s: measurements.get(load, self._units[s].plan.pool, s) for s in profile.route}
+            for load, profile in measurements.by_load.items()
+        }
+        self._joined: dict[tuple[object, ...], dict[str, Trace]] = {}
         master = measurements.model.spec.master
         self._max_queue = master.replicas * master.max_queue
-        self._events: list[tuple[float, int, Any, Any]] = []
+        self._events: list[tuple[float, int, _Request | SimulatedReplica[_Run], int]] = []
+        """A heap of arrivals, and of replicas' next step ends with the replica's version."""
         self._order = itertools.count()
-        self._touched: dict[SimulatedReplica, None] = {}
+        self._touched: dict[SimulatedReplica[_Run], None] = {}
         self._queued: Counter[str] = Counter()
         self._slot_seconds: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(float))
         self._now = 0.0
-        self._turns = 1
+        self._turns, self._until_checkpoint = 1, 0
+        self._early_verdict: bool | None = None
         self._totals: Counter[RequestType] = Counter()
         self.prediction = Prediction()
 
-    def schedule(self, requests: int, arrivals: Sequence[float] | None) -> None:
+    def schedule(self, requests: int, times: Sequence[float] | None) -> None:
         demand, rng = self._demand, random.Random(self._demand.seed)
-        loads = _interleaved(demand.mix)
-        if arrivals is not None:
-            times = list(arrivals)
-        elif demand.closed:
+        if demand.closed:
             callers = max(1, round(demand.amount))
             turns = max(profile.load.turns for profile in self._measurements.by_load.values())
-            self._turns = turns * math.ceil(max(requests / callers, LIFETIMES - 1) / turns)
-            times = Conversations(callers=callers, seed=demand.seed).arrival_times()
+            self._turns = turns * math.ceil(max(requests / callers, LEAST_TURNS) / turns)
+            ramp = Conversations.ramp + demand.pause
+            times = Conversations(callers=callers, ramp=ramp, seed=demand.seed).arrival_times()
+            settled = callers * LEAST_TURNS
         else:
-            slowest = max(
-                sum(
-                    self._measurements.get(load, self._units[s].plan.pool, s).seconds(1)
-                    for s in p.route
-                )
-                for load, p in self._measurements.by_load.items()
-            )
-            count = max(requests, math.ceil(demand.amount * slowest * LIFETIMES))
-            gaps = [rng.expovariate(1) for _ in range(count)]
-            scale = count / sum(gaps) / demand.amount  # so that the mean rate is exact
-            times = list(itertools.accumulate(gap * scale for gap in gaps))
-        for time in times:
-            load = next(loads)
+            slowest = max(sum(m.seconds(1) for m in r.values()) for r in self._routes.values())
+            settled = math.ceil(demand.amount * slowest * LIFETIMES)
+            arrivals = Arrivals(None, demand.amount, max(requests, settled), None, demand.seed)
+            times = list(arrivals.poisson()) if times is None else times
+        self._until_checkpoint = max(settled, requests // 4)
+        numbers = rng.sample(range(len(times)), len(times))  # Each trace is used equally often.
+        for time, number, load in zip(times, numbers, _interleaved(demand.mix), strict=False):
             self._totals[load] += self._turns
             self.prediction.requests += self._turns
-            self._ask(time, load, rng.randrange(2**30), 0)
+            self._ask(time, load, number, 0)
 
     def _ask(self, time: float, load: RequestType, number: int, turn: int) -> None:
         request = _Request(load, Sample(due=time), number, turn)
         delay = self._measurements.by_load[load].overhead_seconds
-        heapq.heappush(self._events, (time + delay, next(self._order), None, request))
+        heapq.heappush(self._events, (time + delay, next(self._order), request, 0))
 
     def run(self, *, stop_early: bool) -> Prediction:
         events, prediction = self._events, self.prediction
-        while events and (prediction.met or not stop_early):
-            self._now, _, replica, detail = heapq.heappop(events)
-            if replica is None:
-                self._arrive(detail)
-            elif detail == replica.version:
-                self._touch(replica)
-                self._end_step(replica.pop())
+        while events:
+            if stop_early and self._early_verdict is not None:
+                prediction.met = self._early_verdict
+                break
+            self._now, _, subject, version = heapq.heappop(events)
+            if isinstance(subject, _Request):
+                self._arrive(subject)
+            elif version == subject.version:
+                self._touch(subject)
+                self._end_step(subject.pop())
             for each in self._touched:
                 if (end := each.next_end()) < math.inf:
                     heapq.heappush(events, (end, next(self._order), each, each.version))
@@ -205,27 +159,32 @@ class _Simulation:
             prediction.peak_demand[name] = max(windows.values()) / DEMAND_SECONDS
         return prediction
 
-    def _touch(self, replica: SimulatedReplica) -> None:
+    def _touch(self, replica: SimulatedReplica[_Run]) -> None:
+        """Call before changing a replica's steps. Its next event is renewed after this one."""
         replica.advance(self._now)
         self._touched[replica] = None
 
+    def _traces(self, request: _Request) -> dict[str, Trace]:
+        route, number = self._routes[request.load], request.number
+        if self._demand.closed:  # A caller goes through the recorded conversations in order.
+            number = number * self._measurements.by_load[request.load].load.turns + request.turn
+        indexes = {name: number % len(each.stage.traces) for name, each in route.items()}
+        if (key := (request.load, *indexes.values())) not in self._joined:
+            self._joined[key] = joined({n: route[n].stage.traces[i] for n, i in indexes.items()})
+        return self._joined[key]
+
     def _arrive(self, request: _Request) -> None:
-        measurements, load = self._measurements, request.load
-        profile = measurements.by_load[load]
-        if any(self._queued[name] > self._max_queue for name in profile.route):
+        traces, graph = self._traces(request), self._measurements.graph
+        if any(self._queued[name] > self._max_queue for name in traces):
             request.sample.error = "the queue is full"
             self._finish(request)
             return
-        turns, number = profile.load.turns, request.number
-        if self._demand.closed:  # A caller goes through a recorded conversation in order.
-            number = number * turns + request.turn
-        exits = {kind: name for name in profile.route for kind in measurements.graph[name].gives}
+        exits = {kind: name for name in traces for kind in graph[name].gives}
         runs: dict[str, _Run] = {}
-        for name in profile.route:
+        for name, trace in traces.items():
             unit = self._units[name]
-            traces = measurements.get(load, unit.plan.pool, name).stage.traces
-            trace, index = traces[number % len(traces)], unit.plan.stages.index(name)
             text, audio = exits.get("text") == name, exits.get("audio") == name
+            index = unit.plan.stages.index(name)
             runs[name] = run = _Run(request, name, unit, index, trace, text, audio)
             for parent, needs in trace.needs.items():
                 run.parents.append((runs[parent], needs))
@@ -235,31 +194,32 @@ class _Simulation:
             self._enqueue(run)
 
     def _enqueue(self, run: _Run) -> None:
-        run.state, run.since = "queued", self._now
+        run.state, run.since = _QUEUED, self._now
         self._queued[run.name] += 1
-        if run.replica is None:
-            index = run.index
-            free = (r for r in run.unit.replicas if _has_room(r.lanes[index]))
-            if (replica := min(free, key=lambda each: each.placed, default=None)) is None:
-                run.unit.queue.append(run)
+        if not run.is_placed:
+            replica = run.unit.choose(run.index, by_affinity=run.request.load in CHATS)
+            if replica is None:
+                run.unit.queues[run.index].append(run)
                 return
             self._place(run, replica)
-        if _has_room(run.lane):
-            self._start(run)
-        else:
+        self._take_slot(run)
+
+    def _place(self, run: _Run, replica: SimulatedReplica[_Run]) -> None:
+        """The request's other runs in this unit go to the same replica."""
+        unit = run.unit
+        together = [each for each in run.request.runs if each.unit is unit]
+        for each in together:
+            each.is_placed, each.replica, each.lane = True, replica, replica.lanes[each.index]
+            unit.count(replica, each.index, 1)
+        for each in together:
+            if each is not run and each.state is _QUEUED:
+                unit.queues[each.index].remove(each)
+                self._take_slot(each)
+
+    def _take_slot(self, run: _Run) -> None:
+        if not run.lane.has_room:
             run.lane.queue.append(run)
-
-    def _place(self, run: _Run, replica: SimulatedReplica) -> None:
-        for each in run.request.runs:
-            if each.unit is run.unit and each.replica is None:
-                each.replica, each.lane = replica, replica.lanes[each.index]
-                replica.placed += 1
-                if each is not run and each.state == "queued":
-                    run.unit.queue.remove(each)
-                    self._queued[each.name] -= 1
-                    self._enqueue(each)
-
-    def _start(self, run: _Run) -> None:
+            return
         self._queued[run.name] -= 1
         self._charge(run, 0)
         run.lane.occupied += 1
@@ -269,9 +229,9 @@ class _Simulation:
         step = run.step
         for parent, needs in run.parents:
             if parent.given < needs[step]:
-                run.state = "starved"
+                run.state = _STARVED
                 return
-        run.state, run.since = "working", self._now
+        run.state, run.since = _WORKING, self._now
         self._touch(run.replica)
         run.replica.begin(run.lane, run, run.trace.seconds[step], first=not step)
 
@@ -290,15 +250,15 @@ class _Simulation:
         run.lane.working -= 1
         self._charge(run, trace.seconds[step])
         run.step, run.given, elapsed = step + 1, trace.given[step], self._now - sample.due
-        if run.gives_text and trace.texts and trace.texts[step]:
+        if run.gives_text and trace.texts[step]:
             sample.first_text, sample.last_text = sample.first_text or elapsed, elapsed
             sample.text_chunks += trace.texts[step]
-        if run.gives_audio and trace.audio and trace.audio[step]:
+        if run.gives_audio and trace.audio[step]:
             sample.audio.append((elapsed, trace.audio[step]))
         for child in run.children:
-            if child.state == "starved":
+            if child.state is _STARVED:
                 self._continue(child)
-            elif child.state == "new":
+            elif child.state is _NEW:
                 self._enqueue(child)
         if run.step < len(trace.seconds):
             self._continue(run)
@@ -306,16 +266,15 @@ class _Simulation:
             self._release(run)
 
     def _release(self, run: _Run) -> None:
-        lane, request = run.lane, run.request
-        run.state = "done"
+        lane, request, unplaced = run.lane, run.request, run.unit.queues[run.index]
+        run.state = _DONE
         lane.occupied -= 1
-        run.replica.placed -= 1
+        run.unit.count(run.replica, run.index, -1)
         if lane.queue:
-            self._start(lane.queue.popleft())
-        elif waiting := next((each for each in run.unit.queue if each.index == run.index), None):
-            run.unit.queue.remove(waiting)
-            self._place(waiting, run.replica)
-            self._start(waiting)
+            self._take_slot(lane.queue.popleft())
+        elif unplaced:
+            self._place(waiting := unplaced.popleft(), run.replica)
+            self._take_slot(waiting)
         request.unfinished -= 1
         if not request.unfinished:
             self._finish(request)
@@ -327,17 +286,18 @@ class _Simulation:
         if sample.error or misses(sample, self._demand.objectives_of(load)):
             prediction.missed[load] += 1
             if prediction.missed[load] > (1 - self._demand.attainment) * self._totals[load] + 1e-9:
-                prediction.met = False
+                prediction.met = self._early_verdict = False
+        self._until_checkpoint -= 1
+        if not self._until_checkpoint and prediction.met:
+            missed, allowed = 1 - prediction.attainment, 1 - self._demand.attainment
+            if not allowed / CLEARLY < missed <= allowed * CLEARLY:
+                self._early_verdict = missed <= allowed
         if request.turn + 1 < self._turns:
-            heard = sample.due + sample.playback_end if sample.audio else 0
-            self._ask(max(heard, self._now), load, request.number, request.turn + 1)
+            heard = max(self._now, sample.due + sample.playback_end if sample.audio else 0)
+            self._ask(heard + self._demand.pause, load, request.number, request.turn + 1)
 
 
-def _has_room(lane: Lane) -> bool:
-    return lane.occupied < lane.model.slots
-
-
-def _interleaved(mix: Mapping[RequestType, float]) -> Iterator[RequestType]:
+def _interleaved(mix: Mix) -> Iterator[RequestType]:
     """Yields loads in the mix's exact proportions, starting with one of each."""
     counts = dict.fromkeys(mix, 0)
     while True:
@@ -355,9 +315,9 @@ def simulate(
     requests: int = REQUESTS,
     arrivals: Sequence[float] | None = None,
 ) -> Prediction:
-    """With `stop_early`, the simulation ends as soon as too many requests have missed.
+    """With `stop_early`, the simulation ends as soon as it is clear whether the demand is met.
 
-    `arrivals` gives each request's time, in place of Poisson arrivals at the demand's rate.
+    For a rate, `arrivals` gives each request's time, in place of Poisson arrivals.
     """
     simulation = _Simulation(measurements, deployment, demand)
     simulation.schedule(requests, arrivals)

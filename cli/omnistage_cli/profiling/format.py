@@ -18,10 +18,10 @@ KIND, VERSION = "Profile", 1
 CPU = "cpu"
 """The pool's name in a profile of CPU cores on no particular pool."""
 
-Amount = Annotated[float, Meta(ge=0)]
-Ratio = Annotated[float, Meta(gt=0)]
+Amount = Annotated[float, Meta(ge=0, le=1e9)]
+Ratio = Annotated[float, Meta(gt=0, le=1e9)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
-Count = Annotated[int, Meta(ge=1)]
+Count = Annotated[int, Meta(ge=1, le=65_536)]
 Size = Annotated[int, Meta(ge=0)]
 
 
@@ -102,6 +102,8 @@ class Trace(Record, frozen=True, kw_only=True):
         lengths |= {len(each) for each in (self.texts, self.audio) if each}
         if len(lengths) > 1 or self.given[-1] != 1:
             raise ValueError("a trace's lists must have one length, and `given` must end in 1")
+        if any(each != sorted(each) for each in (self.given, *self.needs.values())):
+            raise ValueError("a trace's `given` and `needs` must never fall")
 
 
 class Level(Record, frozen=True, kw_only=True):
@@ -145,7 +147,7 @@ class StageProfile(Record, frozen=True, kw_only=True):
 
 class Profile(Record, frozen=True, kw_only=True):
     kind: str
-    version: int
+    version: Count
     model: str
     load: Load
     pool: str
@@ -160,7 +162,18 @@ class Profile(Record, frozen=True, kw_only=True):
     """The mean length of a finished conversation, without the system prompt that all share."""
     route: Annotated[list[str], Meta(min_length=1)]
     """The stages that the load visits, in order. `stages` may hold only some of them."""
-    stages: dict[str, StageProfile]
+    stages: Annotated[dict[str, StageProfile], Meta(min_length=1)]
+
+    def __post_init__(self) -> None:
+        if len(set(self.route)) < len(self.route):
+            raise ValueError("`route` names a stage twice")
+        for name, stage in self.stages.items():
+            if name not in self.route:
+                raise ValueError(f"`route` lacks the stage {name}")
+            earlier = self.route[: self.route.index(name)]
+            for parent in {parent for trace in stage.traces for parent in trace.needs}:
+                if parent not in earlier:
+                    raise ValueError(f"{name} needs {parent}, which is not before it in `route`")
 
 
 def read_profile(path: Path) -> Profile:
@@ -175,4 +188,5 @@ def read_profile(path: Path) -> Profile:
     try:
         return msgspec.convert(documents[0].data, Profile)
     except msgspec.ValidationError as error:
-        raise ProfileError(f"{path} is damaged: {error}") from error
+        cure = "Restore it, or profile again."
+        raise ProfileError(f"{path} is damaged: {error}. {cure}") from error
