@@ -10,7 +10,6 @@ spec:
       engine: transformers-asr
       model: nvidia/parakeet-tdt-0.6b-v3
       pools: [l4]
-      maxConcurrency: 32  # requests share batches, and the default of 4 would not fill one
       deviceMemory: 8Gi
       resources:
         # The weights are 2.5 GB, on the disk and in memory while they load.

@@ -5,7 +5,7 @@ import pytest
 
 from omnistage_api.control import Limits, Revision
 from omnistage_api.resources import AcceleratorPoolSpec
-from omnistage_api.units import graph, limits, revision, units
+from omnistage_api.units import graph, limits, revision, slots, units
 from tests.api.manifests import CHAT, A, B, spec_of, stage
 
 GPUS = AcceleratorPoolSpec(resourceName="nvidia.com/gpu")
@@ -154,3 +154,17 @@ def test_limits_come_from_the_spec():
     assert limits(spec_of(A)) == Limits()
     spec = spec_of(A, master={"maxQueue": 1, "maxPixels": 2}, timeouts={"holdSeconds": 3})
     assert limits(spec) == Limits(max_queue=1, max_pixels=2, hold_seconds=3)
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({}, 4),
+        ({"pools": ["l4"]}, 16),
+        ({"pools": ["l4"], "devices": 0}, 4),
+        ({"pools": ["l4"], "maxConcurrency": 4}, 4),
+    ],
+)
+def test_a_recogniser_takes_more_requests_on_an_accelerator(fields, expected):
+    listen = {"name": "listen", "engine": "transformers-asr", "model": "org/m"}
+    assert slots(spec_of(listen | fields).stages[0]) == expected

@@ -10,14 +10,15 @@ from torch.nn import functional
 from omnistage_runtime.engines.diffusion.flux_blocks import use_kernels
 from omnistage_runtime.engines.diffusion.optimizations import fuse_projections
 from omnistage_runtime.inference.kernels.modulation import join_activated, modulated_norm
+from tests.diffusion import checkpoints
+from tests.diffusion.plain import distance
+from tests.diffusion.split import SplitPipeline
 from tests.kernels.conftest import INTERPRETED
-
-pytestmark = pytest.mark.usefixtures("on_device")
 
 
 @pytest.mark.parametrize("fused", [False, True])
 @torch.no_grad()
-def test_a_batch_through_both_kinds_of_block(dtype, assert_close, fused):
+def test_a_batch_through_both_kinds_of_block(on_device, dtype, assert_close, fused):
     """Three heads and a width of 48 leave some of every kernel's lanes unused."""
     stock = diffusers.FluxTransformer2DModel(
         in_channels=4,
@@ -60,7 +61,7 @@ def assert_rounded_to_fp8(rows, exact):
     torch.testing.assert_close(restored, exact, rtol=2**-4, atol=1e-4)
 
 
-def test_rows_are_scaled_one_by_one_for_an_fp8_product():
+def test_rows_are_scaled_one_by_one_for_an_fp8_product(on_device):
     """The last row of each input gives zeros, which must not be divided by their size."""
     plain, inner = torch.randn(2, 3, 24), torch.randn(2, 3, 96)
     plain[0, 0] *= 10
@@ -71,3 +72,15 @@ def test_rows_are_scaled_one_by_one_for_an_fp8_product():
     shift, scale = torch.zeros(2, 24), torch.randn(2, 24)
     normed = functional.layer_norm(plain, [24], eps=1e-6) * (1 + scale[:, None])
     assert_rounded_to_fp8(modulated_norm(plain, shift, scale, 1e-6, fp8=True), normed)
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="the engines are on the CPU")
+def test_the_denoiser_runs_on_the_kernels_with_an_adapter(tmp_path):
+    folder = checkpoints.build("flux", tmp_path)
+    loras = {"ink": {"model": str(folder), "file": "ink.safetensors"}}
+    split = SplitPipeline(folder, {"loras": loras, "max_sequence_length": 8}, loras=loras)
+    assert "forward" in vars(split.denoiser.models[0].transformer_blocks[0])
+    found = split.generate(lora="ink", size="16x16", num_inference_steps=2)
+    same = {"width": 16, "height": 16, "num_inference_steps": 2, "max_sequence_length": 8}
+    assert distance(found, split.plain(adapter="ink", **same)) <= 1
+    assert distance(found, split.plain(**same)) > 1

@@ -76,8 +76,8 @@ class DenoiserOptions(WeightOptions):
     fp8_compute: bool = False
     """Multiplies in FP8, with torchao. Except for FLUX.1, it is faster only with `compile`."""
     triton_kernels: bool = True
-    """On a CUDA device, runs FLUX.1's blocks on fused kernels, which are faster than compiled ones.
-    `compile` then has no effect."""
+    """On a CUDA device, runs FLUX.1's blocks on fused kernels that need no compilation for a new
+    size. `compile` then has no effect."""
     step_cache: Annotated[float, Field(gt=0, le=1)] | None = None
     """Turns on the first-block cache, with this threshold. A step reuses the cached output of
     the other blocks if the first block's output has changed by less than this fraction."""

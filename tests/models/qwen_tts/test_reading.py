@@ -11,9 +11,10 @@ from omnistage_runtime.engines.tts.phrases import phrases
 from omnistage_runtime.engines.tts.qwen import passages
 from omnistage_runtime.engines.tts.qwen.params import VoiceParams
 from omnistage_runtime.engines.tts.qwen.prompt import PromptBuilder
+from omnistage_runtime.inference.paged import policy
 from tests.models.qwen_tts.cases import CLIP, TEXT
 from tests.models.qwen_tts.configs import CODES
-from tests.models.qwen_tts.stages import frames_of, wave_of
+from tests.models.qwen_tts.stages import Pair, frames_of, wave_of
 
 SENTENCES = [
     f"Sentence {word} is here." for word in ["one", "two", "three", "four", "five", "six", "seven"]
@@ -166,6 +167,16 @@ async def test_a_text_with_no_words_gives_no_frames(pairs):
 async def test_a_request_that_cannot_be_served_is_refused_by_name(pairs, params, message):
     with pytest.raises(RequestError, match=message):
         await pairs["custom"].talk(TEXT, params)
+
+
+async def test_steps_in_a_row_stop_at_the_end_of_the_context(folders, makers, monkeypatch):
+    """The context is one page, and texts of four lengths reach its end in each of the steps."""
+    pair = await Pair.start(folders["custom"], context_tokens=64)
+    texts = [TEXT + "!" * count for count in range(4)]
+    expected = [frames_of(await pair.talk(text)) for text in texts]
+    assert len({len(frames) % 4 for frames in expected}) == 4
+    monkeypatch.setattr(policy, "LARGE_BATCH", 1)
+    assert [frames_of(await pair.talk(text)) for text in texts] == expected
 
 
 async def test_a_clip_is_encoded_once_for_each_tenant(pairs, monkeypatch):

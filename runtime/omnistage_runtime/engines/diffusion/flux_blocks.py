@@ -1,9 +1,9 @@
 """Runs FLUX.1's blocks on fused Triton kernels, in place of their forward passes in diffusers.
 
-A third of a step in diffusers goes to norms, rotations, activations and copies. `torch.compile`
-removes part of that, but takes half a minute, and with FP8 it passes over each activation several
-times. These passes need no compilation for a new size. They still call the blocks' own linear
-layers, so adapters, FP8 storage and the step cache work as before.
+More than a quarter of a step in diffusers goes to norms, rotations, activations and copies.
+`torch.compile` removes as much of that as these passes do, but must compile first, and with FP8 it
+reads each activation several times. These passes still call the blocks' own linear layers, so
+adapters, FP8 storage and the step cache work with them.
 """
 
 from collections.abc import Sequence
