@@ -26,37 +26,27 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from statistics import fmean
 from typing import IO
 
 import msgspec
 import yaml
 
-from benchmarks.plan_accuracy.comparison import ATTAINMENT, OneReplica, compare, objectives_of
+from benchmarks.plan_accuracy.comparison import compare
 from benchmarks.plan_accuracy.host import Job
-from benchmarks.plan_accuracy.kept import LIGHT, SATURATED, SWEEP, Kept, Run
+from benchmarks.plan_accuracy.kept import Kept
 from benchmarks.plan_accuracy.models import (
     NAMES,
     PROFILED_PROMPTS,
     RANDOM,
-    SWEPT_PROMPTS,
-    Setup,
     setup_of,
 )
+from benchmarks.plan_accuracy.sweeping import Sweeper
 from omnistage_api.validation import parse_model
-from omnistage_cli.bench.arrivals import Arrivals
-from omnistage_cli.bench.load_search import LoadSearch
-from omnistage_cli.bench.measure import Workload
-from omnistage_cli.bench.runner import BenchConfig, BenchResult, run_benchmark
-from omnistage_cli.bench.sweep import PRECISION, judge, sweep
 from omnistage_cli.profiling.format import CPU
 from omnistage_cli.profiling.run import like_a_replica, make_order
 from tests.serving import ROOT
 
 BEGAN = time.monotonic()
-DRAIN_SECONDS = 4
-LIGHT_SHARE = 0.6
-"""The percentiles are compared at this share of the sweep's first rate."""
 
 
 def say(line: str) -> None:
@@ -103,67 +93,13 @@ def hosting(args: argparse.Namespace, kept: Kept, *, serve: bool) -> Iterator[st
             yield url
 
 
-async def measure(args: argparse.Namespace, setup: Setup, kept: Kept, url: str) -> None:
-    load, seconds = setup.swept[1], args.seconds or setup.step_seconds
-    config = BenchConfig(
-        url,
-        None,
-        None,
-        lambda info: Workload(load.type, info, load.fields, None, 24_000, 300),
-        SWEPT_PROMPTS,
-        Arrivals(setup.clients, None, None, seconds / 2, seed=1),
-        warmup=1,
-        objectives=objectives_of(setup),
-    )
-
-    def runs(purpose: str) -> list[Run]:
-        return [run for run in kept.runs() if run.purpose == purpose]
-
-    def at(rate: float, seed: int) -> BenchConfig:
-        return replace(config, arrivals=Arrivals(None, rate, None, seconds, seed), warmup=0)
-
-    def go_on(result: BenchResult | None = None) -> bool:
-        if result:
-            kept.add_run(Run(SWEEP, result.config.arrivals.rate, result.samples))
-        has_time = time.monotonic() - BEGAN + seconds + DRAIN_SECONDS < args.budget
-        return has_time and len(runs(SWEEP)) < args.steps
-
-    if setup.clients and not runs(SATURATED):
-        result = await run_benchmark(replace(config, prompts=PROFILED_PROMPTS))
-        kept.add_run(Run(SATURATED, setup.clients, result.samples))
-    else:
-        await run_benchmark(replace(config, arrivals=Arrivals(1, None, 1, None, 0)))  # warms up
-    search = LoadSearch(first_rate(setup, kept), whole=False, precision=PRECISION, stride=1.1)
-    say(f"the sweep starts at {search.start:.3g} requests/s")
-    if not runs(LIGHT):
-        light = at(LIGHT_SHARE * search.start, seed=2)
-        kept.add_run(Run(LIGHT, light.arrivals.rate, (await run_benchmark(light)).samples))
-        say(f"kept a run at {light.arrivals}")
-    for run in runs(SWEEP):
-        step = judge(run.load, run.samples, config.objectives, ATTAINMENT, is_rate=True)
-        search.report(run.load, met=step.met)
-    if go_on():
-        say(str(await sweep(at(search.start, seed=1), ATTAINMENT, search=search, go_on=go_on)))
-
-
-def first_rate(setup: Setup, kept: Kept) -> float:
-    runs = {run.purpose: run for run in reversed(kept.runs())}
-    if SWEEP in runs:
-        return runs[SWEEP].load
-    if SATURATED in runs:
-        samples = runs[SATURATED].samples
-        return 0.9 * setup.clients / fmean(s.latency for s in samples[: -setup.clients] or samples)
-    if not (capacity := OneReplica(setup, kept).capacity()):
-        raise SystemExit("the prediction is that no load meets the objective: relax --slo")
-    return capacity
-
-
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
     add("model", choices=NAMES)
+    add("--loads", nargs="+", choices=["voice", "text"], help="to sweep, in equal shares")
     add("--slo", nargs="+")
     add("--seconds", type=float, help="for each rate")
     add("--steps", type=int, default=6, help="the most rates that the sweep tries")
@@ -180,16 +116,22 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     args = parse_arguments()
     setup = setup_of(args.model, RANDOM, small=args.small)
-    setup = replace(setup, slo=args.slo or setup.slo)
+    setup = replace(
+        setup,
+        slo=args.slo or setup.slo,
+        step_seconds=args.seconds or setup.step_seconds,
+        swept=args.loads or setup.swept,
+    )
     with tempfile.TemporaryDirectory() as scratch:
-        kept = Kept((args.keep or Path(scratch)).absolute(), args.model)
+        kept = Kept((args.keep or Path(scratch)).absolute(), args.model, "+".join(setup.swept))
         kept.folder.mkdir(parents=True, exist_ok=True)
         if not args.only_compare:
             kept.manifest.write_text(yaml.safe_dump(setup.manifest, sort_keys=False))
             serve = bool(setup.slo) and args.stop_after != "profile"
             with hosting(args, kept, serve=serve) as url:
                 if serve:
-                    asyncio.run(measure(args, setup, kept, url))
+                    sweeper = Sweeper(setup, kept, url, say)
+                    asyncio.run(sweeper.sweep(args.steps, BEGAN + args.budget))
         raise SystemExit(bool(setup.slo) and not (args.stop_after or compare(setup, kept)))
 
 

@@ -2,12 +2,12 @@
 
 import gzip
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
-from omnistage_cli.bench.samples import Sample
+from omnistage_cli.bench.samples import RequestType, Sample
 from omnistage_cli.profiling.ladder import Ladder
 from omnistage_cli.profiling.recording import Packed
 from omnistage_cli.profiling.trials import Trial
@@ -21,13 +21,14 @@ class Run(msgspec.Struct):
     purpose: str
     load: float
     """The rate, or for the saturated run the number of clients."""
-    samples: list[Sample]
+    samples: dict[RequestType, list[Sample]]
 
 
 @dataclass(frozen=True)
 class Kept:
     folder: Path
     model: str
+    swept: str = ""
 
     @property
     def manifest(self) -> Path:
@@ -38,16 +39,15 @@ class Kept:
 
     @property
     def _runs(self) -> Path:
-        return self.folder / f"{self.model}.runs.jsonl"
+        return self.folder / f"{self.model}-{self.swept}.runs.jsonl"
 
     def add_run(self, run: Run) -> None:
-        samples = [replace(sample, text="") for sample in run.samples]
         with self._runs.open("ab") as file:
-            file.write(msgspec.json.encode(Run(run.purpose, run.load, samples)) + b"\n")
+            file.write(msgspec.json.encode(run) + b"\n")
 
-    def runs(self) -> list[Run]:
+    def runs(self, purpose: str) -> list[Run]:
         content = self._runs.read_bytes() if self._runs.exists() else b""
-        return msgspec.json.Decoder(Run).decode_lines(content)
+        return [r for r in msgspec.json.Decoder(Run).decode_lines(content) if r.purpose == purpose]
 
     def write_replays(self, load: str, ladders: Sequence[Ladder], trials: Sequence[Trial]) -> None:
         """Keeps the time of every output that the profile was derived from."""

@@ -1,5 +1,6 @@
 """The models that can be measured, each with the loads to profile and the sweep to check."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -28,20 +29,17 @@ SWEPT_PROMPTS = [_QUESTIONS[n % 3].format(topic) for n, topic in enumerate(_TOPI
 class Setup:
     manifest: dict
     loads: dict[str, tuple[Load, int]]
-    """Each profile's load, and its number of recorded requests. The first is swept."""
+    """Each profile's load, and its number of recorded requests."""
     level_seconds: float
     slo: list[str] = field(default_factory=list)
     """Without an objective, the model is only profiled."""
     step_seconds: float = 0
     clients: int = 0
     """If set, this many clients first saturate the model, and the sweep starts near their rate.
-    Otherwise it starts at the predicted capacity."""
+    Otherwise, or for a mix, it starts at the predicted capacity."""
     needs_gpu: bool = False
-
-    @property
-    def swept(self) -> tuple[str, Load]:
-        name, (load, _) = next(iter(self.loads.items()))
-        return name, load
+    swept: Sequence[str] = ("voice",)
+    """The loads that are sent, in equal shares."""
 
 
 def setup_of(name: str, checkpoint: str, *, small: bool) -> Setup:

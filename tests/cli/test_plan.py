@@ -11,15 +11,19 @@ import yaml
 from benchmarks.autoscaling import __main__ as autoscaling
 from benchmarks.autoscaling.traffic import scenarios
 from omnistage_api.validation import parse_model
+from omnistage_cli.bench.arrivals import Arrivals
 from omnistage_cli.bench.samples import Metric, RequestType
+from omnistage_cli.bench.sweep import judge
 from omnistage_cli.planner.deployment import Demand, UnitPlan
-from omnistage_cli.planner.measurements import Measured, Measurements
+from omnistage_cli.planner.measurements import Measured, Measurements, interference
 from omnistage_cli.planner.simulation import simulate
 from omnistage_cli.planner.steps import joined
 from omnistage_cli.profiling.format import Profile, Trace, read_profile
 from tests.cli.profiles import chain, model, omnistage, plan, profile, refusal, serial, write
+from tests.serving import ROOT
 
 DATA = Path(__file__).with_name("data")
+MEASURED = ROOT / "benchmarks/data/profiles"
 LOOSE = ("--rate=10", "--slo=latency=10s")
 
 
@@ -48,10 +52,37 @@ def test_stages_that_queue_for_one_device_add_to_each_others_times():
     points = [
         {"concurrency": a, "otherConcurrency": b, "slowdown": (a + b) / a} for a, b in corners
     ]
-    document = profile("big", a=serial(1) | {"beside": {"b": points}})
-    parsed = msgspec.convert(document, Profile)
-    table = Measured(parsed.stages["a"], parsed).interference["b"]
-    assert (table[1][7], table[8][2], table[3][0]) == pytest.approx((7, 2 / 8, 0))
+    table = interference_of(serial(1) | {"beside": {"b": points}}, serial(1))
+    assert (table[1][7], table[8][2], table[3][0]) == pytest.approx((7, 2 / 8, 0), rel=1e-3)
+
+
+def test_a_neighbour_that_batches_adds_the_time_of_its_step_whatever_its_concurrency():
+    steps = {1: 1, 4: 3, 16: 4}
+    levels = [{"concurrency": n, "first": step, "rest": step} for n, step in steps.items()]
+    points = [{"concurrency": 1, "otherConcurrency": n, "slowdown": 1 + steps[n]} for n in (1, 16)]
+    table = interference_of(serial(1) | {"beside": {"b": points}}, serial(1, levels=levels))
+    assert table[1][4] == pytest.approx(3, rel=1e-3)
+
+
+def interference_of(a, b):
+    parsed = msgspec.convert(profile("big", a=a, b=b), Profile)
+    a, b = (Measured(stage, parsed) for stage in parsed.stages.values())
+    return interference(a, "b", b)
+
+
+def test_the_simulation_stays_near_what_an_h200_really_did():
+    """`benchmarks.plan_accuracy qwen3` measured these with the same arrivals and other prompts."""
+    manifest = yaml.safe_load((MEASURED / "qwen3.yaml").read_text())
+    unit = UnitPlan(("thinker", "talker", "code2wav"), "h200", (64,) * 3, 1)
+    samples = predict(
+        manifest,
+        read_profile(MEASURED / "qwen3-voice.profile.yaml"),
+        (unit,),
+        Demand(13.2, {RequestType.VOICE: 1}, {}),
+        arrivals=list(Arrivals(None, 13.2002, None, 15, seed=2).poisson()),
+    )
+    p95 = judge(13.2, samples, {}, 0.95, is_rate=False).p95
+    assert (p95[Metric.FIRST_AUDIO], p95[Metric.LATENCY]) == pytest.approx((0.247, 2.9), rel=0.2)
 
 
 def streaming(seconds):

@@ -1,7 +1,7 @@
 """`omnistage bench --sweep`: finds the highest load that a server carries within its objectives."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from statistics import median
 
@@ -12,7 +12,7 @@ import typer
 from omnistage_cli.bench.client import connect
 from omnistage_cli.bench.conversation import Conversations
 from omnistage_cli.bench.load_search import LoadSearch
-from omnistage_cli.bench.runner import BenchConfig, BenchResult, run_benchmark
+from omnistage_cli.bench.runner import BenchConfig, run_benchmark
 from omnistage_cli.bench.samples import METRICS, Metric, Sample
 from omnistage_cli.bench.summary import Objectives, misses, with_smooth_audio
 
@@ -70,23 +70,14 @@ def _is_falling_behind(samples: Sequence[Sample]) -> bool:
     return after - before > max(BACKLOG * passed, before)
 
 
-async def sweep(
-    config: BenchConfig,
-    attainment: float,
-    *,
-    search: LoadSearch | None = None,
-    go_on: Callable[[BenchResult], bool] = lambda _: True,
-) -> Sweep:
-    """Starts at the rate or the number of callers in `config`, and prints a line for each step.
-
-    `search` continues an earlier sweep. `go_on` gets each result, and returns False to stop.
-    """
+async def sweep(config: BenchConfig, attainment: float) -> Sweep:
+    """Starts at the rate or the number of callers in `config`, and prints a line for each step."""
     async with connect(config.base_url, config.api_key) as client:
         kind = config.workload(await client.find_model(config.model)).load
     arrivals, objectives = config.arrivals, with_smooth_audio(config.objectives, [kind])
     is_rate = not isinstance(arrivals, Conversations)
     start = arrivals.callers if isinstance(arrivals, Conversations) else arrivals.rate or 1
-    search = search or LoadSearch(start, not is_rate, PRECISION)
+    search = LoadSearch(start, not is_rate, PRECISION)
     tried: list[Step] = []
     unit = "requests/s" if is_rate else "callers"
     while (load := search.next()) is not None:
@@ -109,7 +100,5 @@ async def sweep(
         notes += [*dict.fromkeys(s.error for s in result.samples if s.error is not None)][:1]
         verdict = "met" if step.met else "missed"
         typer.echo(f"{load:.4g} {unit}: {verdict}. {', '.join(notes)}", err=True)
-        if not go_on(result):
-            break
-    complete = search.next() is None and any(not step.met for step in tried)
+    complete = load is None and any(not step.met for step in tried)
     return Sweep(unit, search.highest, complete, objectives, tried)

@@ -16,6 +16,7 @@ from omnistage_cli.profiling.format import Profile, ProfileError, StageProfile, 
 from omnistage_cli.profiling.layout import launch_of
 
 MAX_NEIGHBOURS = 128
+_TILT = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,33 +70,42 @@ class Measured:
         return next(n for n in counts if 0.9 * self.seconds(n) / n <= self.busy_seconds)
 
     @cached_property
-    def interference(self) -> dict[str, list[list[float]]]:
-        """By neighbour, this stage's concurrency and the neighbour's: the fraction that the
-        neighbour adds to this stage's times. Concurrencies end at `MAX_NEIGHBOURS`."""
+    def paces(self) -> np.ndarray:
+        """For each concurrency up to `MAX_NEIGHBOURS`, how many times longer a request takes than
+        alone. It is made to rise, so that it can serve as an axis."""
         counts = np.arange(MAX_NEIGHBOURS + 1)
-        alone = np.array([self.seconds(count) + 1e-9 for count in range(len(counts))])
-        tables = {}
-        for other, points in self.stage.beside.items():
-            rows: dict[int, dict[int, float]] = {}
-            for point in points:
-                row = rows.setdefault(min(point.concurrency, MAX_NEIGHBOURS), {})
-                row[point.other_concurrency] = max(0, point.slowdown - 1)
-            # What is interpolated is the added time, which is linear for either kind of sharing.
-            added = {own: _extended(counts, row) * alone[own] for own, row in rows.items()}
-            columns = [_extended(counts, {own: added[own][n] for own in added}) for n in counts]
-            table = np.array(columns).T / alone[:, None]
-            if len(rows) == 1:
-                table = np.tile(_extended(counts, *rows.values()), (len(counts), 1))
-            table[:, 0] = 0
-            tables[other] = table.tolist()
-        return tables
+        seconds = np.array([self.seconds(count) + 1e-9 for count in counts])
+        return np.asarray(np.maximum.accumulate(seconds / seconds[1]) + _TILT * counts)
 
 
-def _extended(counts: np.ndarray, known: Mapping[int, float]) -> np.ndarray:
-    """Interpolates, and beyond the last point continues a rising line."""
-    xs, ys = sorted(known), [known[x] for x in sorted(known)]
+def interference(own: Measured, other: str, neighbour: Measured) -> list[list[float]]:
+    """By this stage's concurrency and the neighbour's, the fraction that the neighbour adds to this
+    stage's times.
+
+    Stages on one device wait for each other's steps. So the added time is interpolated along each
+    stage's step time, and not along its concurrency: a batch of 16 may take nearly as long as one
+    of 64. For a stage that does not batch, the two are the same.
+    """
+    rows: dict[int, dict[int, float]] = {}
+    for point in own.stage.beside[other]:
+        row = rows.setdefault(min(point.concurrency, MAX_NEIGHBOURS), {})
+        row[min(point.other_concurrency, MAX_NEIGHBOURS)] = max(0, point.slowdown - 1)
+    added = {n: _extended(neighbour.paces, row) * own.paces[n] for n, row in rows.items()}
+    counts = range(MAX_NEIGHBOURS + 1)
+    columns = [_extended(own.paces, {n: added[n][count] for n in added}) for count in counts]
+    table = np.array(columns).T / own.paces[:, None]
+    if len(rows) == 1:
+        table = np.tile(_extended(neighbour.paces, *rows.values()), (len(counts), 1))
+    table[:, 0] = 0
+    return list(table.tolist())
+
+
+def _extended(axis: np.ndarray, known: Mapping[int, float]) -> np.ndarray:
+    """Interpolates values that are known at some of the axis' indexes. Beyond the last, it
+    continues a rising line."""
+    xs, ys = axis[sorted(known)], [known[index] for index in sorted(known)]
     slope = max(0, (ys[-1] - ys[-2]) / (xs[-1] - xs[-2])) if len(xs) > 1 else 0
-    return np.asarray(np.interp(counts, xs, ys) + slope * np.maximum(0, counts - xs[-1]))
+    return np.asarray(np.interp(axis, xs, ys) + slope * np.maximum(0, axis - xs[-1]))
 
 
 class Measurements:
@@ -108,6 +118,7 @@ class Measurements:
         self.by_load: dict[RequestType, Profile] = {}
         """The first profile of each load."""
         self._measured: dict[tuple[RequestType, str, str], Measured] = {}
+        self._interference: dict[tuple[str, str, str], list[list[float]]] = {}
         sources: dict[object, str] = {}
         for file, profile in profiles.items():
             self._check(file, profile, loads)
@@ -156,9 +167,18 @@ class Measurements:
     def all_of(self, stage: str, pool: str) -> list[Measured]:
         return [self.get(load, pool, stage) for load in self.loads_at(stage)]
 
-    def beside(self, stage: str, other: str, pool: str) -> Measured | None:
+    def _beside(self, stage: str, other: str, pool: str) -> Measured | None:
         """A measurement of `stage` that says how much `other` slows it."""
         return next((each for each in self.all_of(stage, pool) if other in each.stage.beside), None)
+
+    def interference(self, stage: str, other: str, pool: str) -> list[list[float]]:
+        """The table of `interference`, for two stages that were measured together."""
+        if (key := (stage, other, pool)) not in self._interference:
+            own, neighbour = self._beside(stage, other, pool), self._beside(other, stage, pool)
+            assert own
+            assert neighbour
+            self._interference[key] = interference(own, other, neighbour)
+        return self._interference[key]
 
     def pools_for(self, stages: Sequence[str]) -> list[str]:
         """The pools on which all of these stages were measured, each pair of them together."""
@@ -166,7 +186,7 @@ class Measurements:
             pool
             for pool in sorted({pool for _, pool, _ in self._measured})
             if all((load, pool, s) in self._measured for s in stages for load in self.loads_at(s))
-            and all(self.beside(a, b, pool) for a in stages for b in stages if a != b)
+            and all(self._beside(a, b, pool) for a in stages for b in stages if a != b)
         ]
 
     def busy_seconds(self, stages: Sequence[str], pool: str, mix: Mix) -> float:
@@ -181,9 +201,7 @@ class Measurements:
             knees[name] = min(MAX_NEIGHBOURS, max(each.knee for each in self.all_of(name, pool)))
 
         def factor(stage: str, other: str) -> float:
-            measured = self.beside(stage, other, pool)
-            assert measured
-            return 1 + measured.interference[other][knees[stage]][knees[other]]
+            return 1 + self.interference(stage, other, pool)[knees[stage]][knees[other]]
 
         def lost(stage: str, other: str) -> float:
             overlap = min(own[stage] * factor(stage, other), own[other] * factor(other, stage))

@@ -26,7 +26,7 @@ class StageModel:
     slowdowns: list[tuple[float, float]]
     """By the number of working slots: the slowdown of a first step, and of a later one."""
     neighbours: list[tuple[int, list[list[float]]]]
-    """Each other stage's position in the unit, and its table in `Measured.interference`."""
+    """Each other stage's position in the unit, and its table in `Measurements.interference`."""
 
 
 @dataclass(eq=False)

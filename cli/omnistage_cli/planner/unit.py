@@ -66,9 +66,9 @@ def _stage_model(plan: UnitPlan, name: str, measurements: Measurements, mix: Mix
         return sum(values) / sum(weights)
 
     neighbours = [
-        (index, measured.interference[other])
+        (index, measurements.interference(name, other, plan.pool))
         for index, other in enumerate(plan.stages)
-        if other != name and (measured := measurements.beside(name, other, plan.pool))
+        if other != name
     ]
     slowdowns = [(mean(count, 0), mean(count, 1)) for count in range(slots + 1)]
     return StageModel(slots, slowdowns, neighbours)
