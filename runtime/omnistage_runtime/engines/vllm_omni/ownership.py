@@ -18,6 +18,11 @@ from omnistage_runtime.proxy_protocol import ProxyClose, ProxyFrame, ProxyReques
 
 VIDEOS, SESSIONS, VOICES = "/v1/videos", "/v1/realtime/sessions", "/v1/audio/voices"
 _OBJECT_PATH = re.compile(f"({VIDEOS}|{SESSIONS}|{VOICES})/([^/]+)(/.*)?", re.DOTALL)
+FRAME_BYTES = 2**20
+"""The most bytes of an HTTP body that one frame carries."""
+SPEECH_BATCH = "/v1/audio/speech/batch"
+VOICE_LIST = "Supported: "
+"""What precedes the list of all voices, which ends upstream's errors about an unknown voice."""
 
 Pieces = AsyncGenerator[ProxyResponse | ProxyFrame | ProxyClose]
 
@@ -45,6 +50,16 @@ class Ownership:
 
         `pieces` sends the request when it is first read.
         """
+        try:
+            async with aclosing(self._check_access(request, tenant, pieces)) as permitted:
+                async for piece in permitted:
+                    if isinstance(piece, ProxyFrame) and piece.text:
+                        piece = replace(piece, data=self._hide_voices_in(piece.data, tenant))
+                    yield piece
+        except RequestError as error:
+            raise RequestError(self._hide_voices(str(error), tenant), param=error.param) from None
+
+    async def _check_access(self, request: ProxyRequest, tenant: str, pieces: Pieces) -> Pieces:
         async with aclosing(pieces):
             found = _OBJECT_PATH.fullmatch(request.path)
             is_object = found is not None and request.path != f"{VIDEOS}/sync"
@@ -57,11 +72,15 @@ class Ownership:
                 self._check_voice(_voice_name(request), tenant, "the name {!r} is taken")
             status = await anext(pieces)
             if isinstance(status, ProxyResponse) and status.code < 300:
-                if request.path in self._owners:
+                if request.path in (*self._owners, SPEECH_BATCH):
                     body = b"".join([p.data async for p in pieces if isinstance(p, ProxyFrame)])
-                    body = self._record_or_filter(request, tenant, msgspec.json.decode(body))
+                    if request.path == SPEECH_BATCH:
+                        body = self._hide_voices_in(body, tenant)
+                    else:
+                        body = self._record_or_filter(request, tenant, msgspec.json.decode(body))
                     yield replace(status, length=len(body))
-                    yield ProxyFrame(body)
+                    for start in range(0, len(body), FRAME_BYTES):
+                        yield ProxyFrame(body[start : start + FRAME_BYTES])
                     return
                 if found and (request.method == "DELETE" or found[3] == "/close"):
                     self._owners[found[1]].pop(found[2].lower(), None)
@@ -71,7 +90,7 @@ class Ownership:
 
     def check_voices(self, json: bytes | None, tenant: str) -> None:
         """Raises `RequestError` if this JSON names another tenant's voice."""
-        if json is None or all(owner == tenant for owner in self._owners[VOICES].values()):
+        if json is None or not self._others_have_voices(tenant):
             return
         try:
             body = msgspec.json.decode(json, type=_VoicedBody)
@@ -86,6 +105,30 @@ class Ownership:
     ) -> None:
         if isinstance(name, str) and not self._may_use(VOICES, name.strip(), tenant):
             raise RequestError(error.format(name[:100]), param="voice")
+
+    def _others_have_voices(self, tenant: str) -> bool:
+        return any(owner != tenant for owner in self._owners[VOICES].values())
+
+    def _hide_voices(self, error: str, tenant: str) -> str:
+        """Cuts off an error's list of voices, which names those of every tenant.
+
+        The list cannot be filtered, because a name may contain its separator.
+        """
+        cause, found, _ = error.partition(VOICE_LIST)
+        if found and re.search("voice|speaker", cause) and self._others_have_voices(tenant):
+            return f"{cause}GET {VOICES} lists the voices"
+        return error
+
+    def _hide_voices_in(self, json: bytes, tenant: str) -> bytes:
+        """Applies `_hide_voices` to a WebSocket's event, or to the results of a batch."""
+        if VOICE_LIST.encode() not in json:
+            return json
+        body = msgspec.json.decode(json)
+        for part in (body, body.get("error"), *body.get("results", ())):
+            for key in ("error", "message") if isinstance(part, dict) else ():
+                if isinstance(part.get(key), str):
+                    part[key] = self._hide_voices(part[key], tenant)
+        return msgspec.json.encode(body)
 
     def _may_use(self, collection: str, name: str, tenant: str) -> bool:
         unrecorded = tenant if collection == VOICES else ""

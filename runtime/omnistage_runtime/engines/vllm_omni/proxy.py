@@ -10,8 +10,9 @@ import aiohttp
 import msgspec
 from yarl import URL
 
+from omnistage_api.engines.vllm_releases import TRIED
 from omnistage_runtime import Chunk, RequestError
-from omnistage_runtime.engines.vllm_omni.ownership import Ownership
+from omnistage_runtime.engines.vllm_omni.ownership import FRAME_BYTES, Ownership
 from omnistage_runtime.engines.vllm_omni.replica_counts import REPLICA_COUNTS_PATH, ReplicaCounts
 from omnistage_runtime.proxy_protocol import (
     PROOF_PATH,
@@ -24,7 +25,6 @@ from omnistage_runtime.proxy_protocol import (
     wrap,
 )
 
-FRAME_BYTES = 2**20
 CRASH_WAIT_SECONDS = 5
 """How long a request waits to fail after upstream drops its connection. If upstream has crashed,
 the replica exits in that time, and the master retries the request."""
@@ -60,8 +60,9 @@ class UpstreamProxy:
         except aiohttp.ClientError:
             return None
         if not response.ok:
+            releases = " or ".join(TRIED["vLLM-Omni"])
             raise UpstreamServerError(
-                "cannot count the replicas of this vLLM-Omni: use release 0.30"
+                f"cannot count the replicas of this vLLM-Omni: use release {releases}"
             )
         counts = msgspec.json.decode(body, type=ReplicaCounts)
         self._outputs = counts.outputs
