@@ -16,9 +16,9 @@ jobs:
       matrix:
         include:
           - project: vllm
-            tests: test_chat.py test_options.py weekly_images.py
+            tests: test_chat.py test_media.py test_options.py weekly_images.py
           - project: vllm-omni
-            tests: test_import.py test_omni_connector.py test_omni_render.py
+            tests: test_import.py test_omni_connector.py test_omni_render.py weekly_omni.py
     name: ${{ matrix.project }}
     runs-on: ubuntu-24.04
     timeout-minutes: 90

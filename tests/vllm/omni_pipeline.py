@@ -23,6 +23,10 @@ def write_checkpoint(folder: Path) -> Path:
     return folder
 
 
+def cpu_platform():
+    return "tests.vllm.omni_cpu.CpuOmniPlatform"
+
+
 def register():
     from vllm_omni.config.pipeline_registry import register_pipeline
     from vllm_omni.config.stage_config import (

@@ -137,6 +137,11 @@ def test_a_long_recording_is_transcribed_with_its_times(client):
     assert heard.segments[0].start < 1 < 29 < heard.segments[-1].start
 
 
+def test_speech_is_translated_into_english(client):
+    file = ("question.wav", say(client, FRANCE))
+    assert "France" in client.audio.translations.create(model=MODEL, file=file).text
+
+
 def test_reasoning_is_kept_out_of_the_text_that_is_spoken(client):
     message = ask(client, FRANCE, max_tokens=4, reasoning_effort="low").choices[0].message
     assert (message.reasoning, message.content or "") == ("The capital of France", "")

@@ -2,8 +2,10 @@
 
 import io
 import json
+import wave
 from base64 import b64decode
 from dataclasses import dataclass
+from importlib.metadata import EntryPoint
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,7 +13,8 @@ import pytest
 from PIL import Image
 
 from omnistage_api.engines.vllm import AllVllmOptions
-from omnistage_runtime import Audio, LoadError, Request, RequestError, UnrepeatableError
+from omnistage_runtime import Audio, Chunk, LoadError, Request, RequestError, UnrepeatableError
+from omnistage_runtime.engines.vllm_chat.arguments import environment
 from omnistage_runtime.engines.vllm_chat.chat import PROBE_TOOL, VllmAnswerer
 from omnistage_runtime.engines.vllm_chat.input_processor import InputProcessor
 from omnistage_runtime.engines.vllm_chat.middleware import ResumingGenerate
@@ -50,6 +53,7 @@ class Server:
             yield SimpleNamespace(outputs=[Completion([token])], num_cached_tokens=0)
 
     async def stream(self, path, body):
+        self.messages = json.loads(body)["messages"]
         params = SimpleNamespace(
             extra_args=json.loads(body)["vllm_xargs"],
             skip_special_tokens=True,
@@ -129,3 +133,26 @@ def test_media_keeps_its_place_and_text_parts_cannot_spell_a_control_token():
     assert b64decode(audio["audio_url"]["url"].partition(",")[2]).startswith(b"RIFF")
     with pytest.raises(RequestError, match="takes no audio"):
         prepare(content, images=True)
+
+
+async def test_an_earlier_stages_streamed_audio_is_one_clip():
+    async def inputs():
+        second = Audio(np.zeros(16_000, np.float32), 16_000)
+        yield Chunk(audio=second)
+        for text in ("Hi", " there"):
+            yield Chunk(text=text, audio=second, image=np.zeros((4, 4, 3), np.uint8), source="a")
+
+    answerer = VllmAnswerer(server := Server("Hi"), INFO, AllVllmOptions(audio=True), {})
+    assert [chunk async for chunk in answerer.run(Request(id="any"), inputs())]
+    *clips, text = server.messages[0]["content"]
+    files = [io.BytesIO(b64decode(part["audio_url"]["url"].partition(",")[2])) for part in clips]
+    assert [wave.Wave_read(file).getnframes() for file in files] == [16_000, 32_000]
+    assert text["text"] == "Hi there"
+
+
+def test_of_all_plugins_only_vllm_omnis_is_left_out():
+    ascend = EntryPoint("ascend", "vllm_ascend:register", "vllm.platform_plugins")
+    omni = EntryPoint("models", "vllm_omni.engine:register", "vllm.general_plugins")
+    assert "VLLM_PLUGINS" not in environment({}, [ascend])
+    assert environment({}, [omni, ascend])["VLLM_PLUGINS"] == "ascend"
+    assert environment({"VLLM_PLUGINS": "mine"}, [omni])["VLLM_PLUGINS"] == "mine"

@@ -1,9 +1,10 @@
-"""Builds vLLM's engine arguments from a stage's settings and options."""
+"""Builds vLLM's environment and engine arguments from a stage's settings and options."""
 
 import argparse
 import json
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from importlib.metadata import EntryPoint
 from typing import Any
 
 from omnistage_api.problems import suggest
@@ -13,6 +14,7 @@ ENVIRONMENT = {
     # A replica is one pod. By default, vLLM finds its IP by routing to a public address.
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
+    "PYTHONUNBUFFERED": "1",
     "VLLM_NO_USAGE_STATS": "1",
     # A forked child would keep the replica's sockets open after the replica has died.
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
@@ -22,6 +24,10 @@ ENVIRONMENT = {
     "VLLM_USE_RUST_FRONTEND": "0",
 }
 """Default environment variables. A stage's `env` overrides them."""
+PLUGIN_GROUPS = tuple(
+    f"vllm.{kind}_plugins" for kind in ("general", "io_processor", "platform", "stat_logger")
+)
+"""The entry point groups that vLLM loads by default, and that `VLLM_PLUGINS` filters."""
 
 CPU_KV_CACHE_BYTES = 2 * 2**30
 FIT_KV_CACHE = -1
@@ -33,6 +39,20 @@ OTHER_PARALLELISM = (
     "data_parallel_size",
     "prefill_context_parallel_size",
 )
+
+
+def environment(inherited: Mapping[str, str], entry_points: Iterable[EntryPoint]) -> dict[str, str]:
+    """Returns the server's variables. `entry_points` are those installed in `PLUGIN_GROUPS`.
+
+    If the image also has vLLM-Omni, its plugin is left out. It replaces some of vLLM's models, such
+    as Qwen-Omni, with classes that crash under vLLM's own model runner.
+    """
+    plugins = {each.name: each.module.partition(".")[0] for each in entry_points}
+    defaults = dict(ENVIRONMENT)
+    if "vllm_omni" in plugins.values():
+        defaults["VLLM_PLUGINS"] = ",".join(n for n in plugins if plugins[n] != "vllm_omni")
+    # The masters check the clients' keys.
+    return defaults | {name: value for name, value in inherited.items() if name != "VLLM_API_KEY"}
 
 
 def engine_arguments(

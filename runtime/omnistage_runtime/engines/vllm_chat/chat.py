@@ -1,7 +1,7 @@
 """Answers chat requests through vLLM's `/v1/chat/completions`."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any
 
@@ -59,17 +59,7 @@ class VllmAnswerer:
         return usage.prompt_tokens if usage else None
 
     async def run(self, request: Request, inputs: AsyncIterator[Chunk]) -> AsyncGenerator[Chunk]:
-        # An earlier stage may also send kinds of media that this one does not take.
-        kinds = self._options.media_kinds()
-        turn = [
-            Chunk(
-                text=chunk.text,
-                image=chunk.image if "image" in kinds or not chunk.source else None,
-                audio=chunk.audio if "audio" in kinds or not chunk.source else None,
-                source=chunk.source,
-            )
-            async for chunk in inputs
-        ]
+        turn = _usable([chunk async for chunk in inputs], self._options.media_kinds())
         if request.delivered and ChatMeta.from_chunk(request.delivered[-1]).finish_reason:
             return
         async with aclosing(self._answer(request, user_content(turn))) as chunks:
@@ -104,3 +94,25 @@ class VllmAnswerer:
                 f"there is no adapter {str(name)[:100]!r}. {suggestion}", param="lora"
             )
         return self._loras[name]
+
+
+def _usable(chunks: Sequence[Chunk], kinds: Collection[str]) -> list[Chunk]:
+    """Drops the media from earlier stages that is not of these kinds, and joins their audio.
+
+    A stage streams its audio in many chunks, each of which the model would take for a clip.
+    """
+    turn: list[Chunk] = []
+    streams: dict[str, list[Audio]] = {}
+    for chunk in chunks:
+        if not chunk.source:
+            turn.append(Chunk(text=chunk.text, image=chunk.image, audio=chunk.audio))
+            continue
+        image = chunk.image if "image" in kinds else None
+        turn.append(Chunk(text=chunk.text, image=image, source=chunk.source))
+        if chunk.audio and "audio" in kinds:
+            streams.setdefault(chunk.source, []).append(chunk.audio)
+    clips = [
+        Chunk(audio=Audio(np.concatenate([x.samples for x in pieces]), pieces[0].rate), source=name)
+        for name, pieces in streams.items()
+    ]
+    return clips + turn

@@ -12,7 +12,7 @@ from typing import Any
 
 from omnistage_api.engines.vllm import VLLM, VLLM_TRANSCRIPTION, AllVllmOptions, Lora, VllmOptions
 from omnistage_api.engines.vllm_releases import untried_release
-from omnistage_runtime import Chunk, Engine, EngineConfig, Request
+from omnistage_runtime import Chunk, Engine, EngineConfig, FatalError, LoadError, Request
 from omnistage_runtime.engines.vllm_chat.arguments import engine_arguments
 from omnistage_runtime.engines.vllm_chat.chat import VllmAnswerer
 from omnistage_runtime.engines.vllm_chat.progress import SharedProgress
@@ -48,7 +48,10 @@ class VllmChat(
         self._progress = SharedProgress()
 
     async def warm_up(self) -> None:
-        await self._handler.warm_up()
+        try:
+            await self._handler.warm_up()
+        except FatalError as error:
+            raise LoadError(f"{error}: {self._server.log.last_errors()}") from error
 
     async def close(self) -> None:
         await self._server.stop()

@@ -3,7 +3,6 @@
 It checks the stage's options against the installed vLLM, and then runs the `vllm serve` command.
 """
 
-import logging
 import sys
 from importlib.metadata import distribution
 from pathlib import Path
@@ -66,7 +65,6 @@ if __name__ == "__main__":
     server_spec = msgspec.json.decode(Path(sys.argv[1]).read_bytes(), type=ServerSpec)
     try:
         main(server_spec)
-    except Exception as error:
-        logging.getLogger(__name__).exception("vLLM has failed")
-        Path(server_spec.error_file).write_text(str(error) or repr(error))
-        sys.exit(1)
+    except ValueError as error:  # This includes pydantic's errors, which span several lines.
+        Path(server_spec.error_file).write_text(str(error))
+        raise

@@ -23,7 +23,7 @@ class ServerSpec(Struct, frozen=True, kw_only=True):
     """The flags of `vllm serve` that are not engine arguments."""
     tool_call_parser: str | None
     error_file: str
-    """Where the launcher writes why the server could not start."""
+    """Where the launcher writes why vLLM refused the options or the model."""
 
 
 class ModelInfo(Struct, frozen=True, kw_only=True):

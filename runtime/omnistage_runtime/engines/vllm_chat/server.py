@@ -6,13 +6,13 @@ Neither the replica nor the server outlives the other.
 import asyncio
 import logging
 import os
-import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
@@ -20,19 +20,20 @@ import aiohttp
 import msgspec
 
 from omnistage_runtime import EngineConfig, FatalError, LoadError, RequestError
-from omnistage_runtime.engines.vllm_chat.arguments import ENVIRONMENT
+from omnistage_runtime.engines.vllm_chat.arguments import PLUGIN_GROUPS, environment
 from omnistage_runtime.engines.vllm_chat.protocol import (
     BASE_MODEL,
     MODEL_INFO_PATH,
     ModelInfo,
     ServerSpec,
 )
+from omnistage_runtime.inference.child_log import ChildLog
 
 logger = logging.getLogger(__name__)
 
 LAUNCHER = "omnistage_runtime.engines.vllm_chat.launcher"
 MIDDLEWARE = "omnistage_runtime.engines.vllm_chat.middleware.ResumingMiddleware"
-CORE_DIED = "vLLM's server or engine core has died, and its log says why"
+CORE_DIED = "vLLM's server or engine core has died"
 POLL_SECONDS = 0.2
 STOP_SECONDS = 5
 PROMPT_PARAMS = ("input_tokens", "input_text")
@@ -47,7 +48,7 @@ class VllmServer:
         self, config: EngineConfig, arguments: dict[str, Any], flags: list[str], parser: str | None
     ) -> ModelInfo:
         """Returns once the server has loaded the model. `parser` is the tool call parser."""
-        folder = self._folder = Path(tempfile.mkdtemp(prefix="vllm-"))
+        folder = Path(tempfile.mkdtemp(prefix="vllm-"))
         socket, error_file = folder / "http.sock", folder / "error"
         tools = ["--enable-auto-tool-choice", f"--tool-call-parser={parser}"] if parser else []
         spec = ServerSpec(
@@ -69,14 +70,18 @@ class VllmServer:
             error_file=str(error_file),
         )
         (folder / "spec.json").write_bytes(msgspec.json.encode(spec))
-        environment = ENVIRONMENT | dict(os.environ)
-        environment.pop("VLLM_API_KEY", None)  # The masters check the clients' keys.
-        self._process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-m", LAUNCHER, folder / "spec.json"),
-            stdin=subprocess.DEVNULL,
-            env=environment,
-            start_new_session=True,
-        )
+        plugins = [each for group in PLUGIN_GROUPS for each in entry_points(group=group)]
+        reader, writer = os.pipe()
+        self.log = ChildLog(os.fdopen(reader, "rb"))
+        with os.fdopen(writer, "wb") as output:
+            self._process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-m", LAUNCHER, folder / "spec.json"),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=environment(os.environ, plugins),
+                start_new_session=True,
+            )
         self._guard = await asyncio.create_subprocess_exec(
             *("sh", "-c", KILL_GROUP_AT_EOF, str(self._process.pid), folder),
             stdin=subprocess.PIPE,
@@ -88,32 +93,46 @@ class VllmServer:
             connector=aiohttp.UnixConnector(str(socket), limit=0, force_close=True),
             timeout=aiohttp.ClientTimeout(),
         )
+        try:
+            info = await self._wait_until_serving(error_file)
+        except BaseException:
+            await self._kill()
+            raise
+        self._watching = asyncio.create_task(self._exit_with_server())
+        return info
+
+    async def _wait_until_serving(self, error_file: Path) -> ModelInfo:
         while self._process.returncode is None:
             with suppress(aiohttp.ClientConnectionError):
                 async with self._session.get(MODEL_INFO_PATH, raise_for_status=True) as response:
-                    info = msgspec.json.decode(await response.read(), type=ModelInfo)
-                self._watching = asyncio.create_task(self._exit_with_server())
-                return info
+                    return msgspec.json.decode(await response.read(), type=ModelInfo)
             await asyncio.sleep(POLL_SECONDS)
         if error_file.exists():
             raise LoadError(error_file.read_text())
-        raise LoadError(f"vLLM exited with status {self._process.returncode}: its log says why")
+        cause = self.log.last_errors() or "its log says why"
+        raise LoadError(f"vLLM exited with status {self._process.returncode}: {cause}")
 
     async def _exit_with_server(self) -> None:
         """An idle replica has no request in which to raise `FatalError`, so it exits directly."""
         await self._process.wait()
-        logger.error(CORE_DIED)
+        logger.error("%s: %s", CORE_DIED, self.log.last_errors())
         sys.stdout.flush()
         os._exit(1)
 
     async def stop(self) -> None:
         self._watching.cancel()
-        await self._session.close()
+        await self._session.close()  # The server would wait for open requests.
         with suppress(ProcessLookupError, TimeoutError):
             self._process.send_signal(signal.SIGTERM)
             await asyncio.wait_for(self._process.wait(), STOP_SECONDS)
-        await self._guard.communicate(b"")
-        shutil.rmtree(self._folder, ignore_errors=True)
+        await self._kill()
+
+    async def _kill(self) -> None:
+        """Has the guard kill whatever is left of vLLM, and delete its folder."""
+        await self._session.close()
+        assert self._guard.stdin
+        self._guard.stdin.close()
+        await self._guard.wait()
 
     async def post(self, path: str, body: bytes | aiohttp.FormData) -> Any:
         async with self._response(path, body) as response:

@@ -26,11 +26,13 @@ from omnistage_runtime.engines.vllm_chat.server import VllmServer
 from omnistage_runtime.inference.params import read_params
 from omnistage_runtime.media.encoding import AudioFileEncoder
 from omnistage_runtime.media.language_codes import language_code, means_detect
-from omnistage_runtime.media.recording import Recording, active_frames
+from omnistage_runtime.media.recording import FRAME_SECONDS, Recording, active_frames
 from omnistage_runtime.media.resampler import Samples
 
 RATE = 16_000
 WINDOWS_AT_ONCE = 8
+MIN_REST_SECONDS = 0.5
+"""Less sound than this after a window's last segment is taken for the error in its end time."""
 
 
 class TranscriptionParams(BaseModel, frozen=True):
@@ -95,7 +97,7 @@ class VllmTranscriber:
     ) -> PositionMeta:
         until = position + len(samples)
         # A speech model invents words for silence and steady noise.
-        if not active_frames(samples, RATE).any():
+        if not (active := active_frames(samples, RATE)).any():
             return PositionMeta(until=until)
         fields = {"temperature": str(params.temperature), "seed": str(request.seed)}
         if params.prompt:
@@ -103,27 +105,28 @@ class VllmTranscriber:
         if not means_detect(params.language):
             fields["language"] = language_code(params.language)
         route = "translations" if request.task == "translation" else "transcriptions"
-        result: dict[str, Any] = {}
-        if params.timestamps and self._times_segments:
-            result = await self._post(route, samples, fields | {"response_format": "verbose_json"})
-        # vLLM drops any text that the model did not close with a timestamp.
-        if not result.get("segments"):
-            result |= await self._post(route, samples, fields)
+        timed = params.timestamps and self._times_segments
+        segments: list[Segment] = []
+        language, start = fields.get("language"), 0
+        # vLLM drops the text after the last segment that the model closed with a timestamp, as
+        # Whisper expects its caller to start again from there.
+        while timed:
+            rest = samples[start:]
+            result = await self._post(route, rest, fields | {"response_format": "verbose_json"})
+            request.progress(0)
+            language = language or result.get("language")
+            if not (found := result.get("segments")) or found[-1]["end"] < MIN_REST_SECONDS:
+                break
+            segments += _segments(found, position + start, len(rest))
+            start += round(found[-1]["end"] * RATE)
+            unread = active[int(start / RATE / FRAME_SECONDS) :].sum() * FRAME_SECONDS
+            if unread < MIN_REST_SECONDS:
+                return PositionMeta(segments=segments, language=language, until=until)
+        rest = samples[start:]
+        result = await self._post(route, rest, fields)
         request.progress(0)
-        offset, seconds = position / RATE, len(samples) / RATE
-        found = result.get("segments") or [{"start": 0, "end": seconds, "text": result["text"]}]
-        segments = [
-            Segment(
-                round(offset + min(each["start"], seconds), 3),
-                round(offset + min(each["end"], seconds), 3),
-                text,
-                tokens=each.get("tokens", []),
-                avg_logprob=each.get("avg_logprob", 0.0),
-            )
-            for each in found
-            if (text := each["text"].strip())
-        ]
-        language = result.get("language") or fields.get("language")
+        whole = {"start": 0, "end": len(rest) / RATE, "text": result["text"]}
+        segments += _segments([whole], position + start, len(rest))
         return PositionMeta(segments=segments, language=language, until=until)
 
     async def _post(self, route: str, samples: Samples, fields: dict[str, str]) -> Any:
@@ -131,3 +134,19 @@ class VllmTranscriber:
         file = AudioFileEncoder("wav", whole=True).encode([Audio(samples, RATE)], last=True)
         form.add_field("file", file, filename="audio.wav", content_type="audio/wav")
         return await self._server.post(f"/v1/audio/{route}", form)
+
+
+def _segments(found: list[dict[str, Any]], position: int, length: int) -> list[Segment]:
+    """Converts vLLM's segments of `length` samples, which start at `position` in the recording."""
+    offset, seconds = position / RATE, length / RATE
+    return [
+        Segment(
+            round(offset + min(each["start"], seconds), 3),
+            round(offset + min(each["end"], seconds), 3),
+            text,
+            tokens=each.get("tokens", []),
+            avg_logprob=each.get("avg_logprob", 0.0),
+        )
+        for each in found
+        if (text := each["text"].strip())
+    ]

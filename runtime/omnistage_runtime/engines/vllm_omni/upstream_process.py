@@ -2,12 +2,9 @@
 
 import asyncio
 import os
-import re
 import signal
 import subprocess
 import sys
-import threading
-from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,10 +14,10 @@ from omnistage_api.launch import COMPILE_CACHE_VARIABLES
 from omnistage_runtime.engines.vllm_omni.plugin import PLUGIN
 from omnistage_runtime.engines.vllm_omni.process_spec import HeadAddress, ProcessSpec
 from omnistage_runtime.engines.vllm_omni.variables import LOCKS_VARIABLE, STAGE_VARIABLE
+from omnistage_runtime.inference.child_log import ChildLog
 from omnistage_runtime.transport.addresses import own_host
 
 STOP_SECONDS = 8
-_ERROR = re.compile(r"\b\w*(Error|Exception|error): .*")
 
 
 class UpstreamProcess:
@@ -29,7 +26,6 @@ class UpstreamProcess:
     def __init__(self, spec: ProcessSpec) -> None:
         self.spec = spec
         self._started = False
-        self._errors: deque[str] = deque(maxlen=3)
         file = Path(spec.folder, "spec.json")
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(msgspec.json.encode(spec))
@@ -42,8 +38,8 @@ class UpstreamProcess:
             stderr=subprocess.STDOUT,
             process_group=0,
         )
-        self._log_thread = threading.Thread(target=self._forward_logs, daemon=True)
-        self._log_thread.start()
+        assert self._process.stdout
+        self._log = ChildLog(self._process.stdout)
 
     def start_serving(self, head_address: HeadAddress) -> None:
         """Tells the launcher to start `vllm serve`. Only the first call has any effect."""
@@ -58,10 +54,10 @@ class UpstreamProcess:
         if (code := self._process.poll()) is None:
             return None
         self.kill()
-        self._log_thread.join(1)
         how = f"was killed by signal {-code}" if code < 0 else f"ended with status {code}"
-        errors = "" if code < 0 else "; ".join(self._errors)
-        return f"vLLM-Omni {how} in stage {self.spec.name}" + (f": {errors}" if errors else "")
+        errors = self._log.last_errors()
+        cause = f": {errors}" if errors and code >= 0 else ""
+        return f"vLLM-Omni {how} in stage {self.spec.name}{cause}"
 
     async def stop(self) -> None:
         self._process.terminate()
@@ -77,23 +73,13 @@ class UpstreamProcess:
             self._process.stdin.close()
             self._process.wait()
 
-    def _forward_logs(self) -> None:
-        """Copies the process's output to ours, and keeps its last errors for `exit_reason`."""
-        assert self._process.stdout
-        with self._process.stdout as output:
-            for line in output:
-                with suppress(BrokenPipeError):
-                    sys.stdout.buffer.write(line)
-                    sys.stdout.flush()
-                found = _ERROR.search(line.decode(errors="replace"))
-                if found and (error := found[0].strip()[:600]) not in self._errors:
-                    self._errors.append(error)
-
 
 def environment(spec: ProcessSpec) -> dict[str, str]:
     defaults = {
         "GLOO_SOCKET_IFNAME": "lo",  # All ranks of a replica are in one pod.
         "PYTHONUNBUFFERED": "1",
+        # Upstream's default of 1,000 is for all tenants together, so a few could use it up.
+        "SPEAKER_MAX_UPLOADED": "100000",
         "SPEAKER_SAMPLES_DIR": f"{spec.folder}/voices",
         "VLLM_LOGGING_COLOR": "0",
         "VLLM_NO_USAGE_STATS": "1",
