@@ -1,7 +1,8 @@
 """Small checkpoints of Z-Image, and of the families that take reference images.
 
-Only widths and depths are cut. Channel counts, scale factors, patch sizes, rotary axes and
-schedulers are the published ones, many of which are the defaults of diffusers' classes.
+Only widths, depths and vocabularies are cut from the configs in published_configs.py. Kontext and
+Qwen-Image-Edit are narrowed from their config files in tests/checkpoints, and only resemble those
+here.
 """
 
 import json
@@ -15,6 +16,7 @@ from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit, pipeline_qwen
 
 from tests.diffusion import checkpoints
 from tests.diffusion.checkpoints import SMALL, WIDTH
+from tests.diffusion.published_configs import COMPONENTS, FLUX_VAE, construct
 
 SHRINK = 16
 VISION_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
@@ -22,7 +24,35 @@ CHAT_TEMPLATE = (
     "{% for turn in messages %}<{{ turn.role }}>"
     "{{ turn.content if turn.content is string else turn.content[0].text }}</>{% endfor %}"
 )
-FLOW = partial(diffusers.FlowMatchEulerDiscreteScheduler, shift=3.0)
+
+_VAE = {
+    "block_out_channels": (8,) * 4,
+    "layers_per_block": 1,
+    "norm_num_groups": 2,
+    "sample_size": 64,
+}
+_LANGUAGE = {"vocab_size": 264, "num_key_value_heads": 2, "head_dim": 8, **SMALL}
+_NARROW = {
+    "AutoencoderKL": _VAE,
+    "AutoencoderKLFlux2": _VAE,
+    "AutoencoderKLWan": {"base_dim": 8, "decoder_base_dim": 8, "num_res_blocks": 1},
+    "CLIPVisionModelWithProjection": {"num_hidden_layers": 2, **SMALL},
+    "Flux2Transformer2DModel": {"num_layers": 1, "num_single_layers": 1, "num_attention_heads": 1}
+    | {"joint_attention_dim": 3 * WIDTH},
+    # FLUX.2 reads the outputs of its text encoder's layers up to the 30th, and klein the 27th.
+    "Mistral3ForConditionalGeneration": {
+        "text_config": _LANGUAGE | {"num_hidden_layers": 30},
+        "vision_config": {"num_hidden_layers": 1, "head_dim": 8, **SMALL},
+    },
+    "Qwen3ForCausalLM": _LANGUAGE | {"num_hidden_layers": 27},
+    "Qwen3Model": _LANGUAGE | {"num_hidden_layers": 2},
+    "UMT5EncoderModel": {"vocab_size": 96, "d_model": WIDTH, "d_kv": 8, "d_ff": 32}
+    | {"num_layers": 1, "num_heads": 2},
+    "WanTransformer3DModel": {"num_attention_heads": 1, "num_layers": 1}
+    | {"text_dim": WIDTH, "ffn_dim": 32},
+    "ZImageTransformer2DModel": {"dim": 128, "n_layers": 1, "n_refiner_layers": 1}
+    | {"n_heads": 1, "n_kv_heads": 1, "cap_feat_dim": WIDTH},
+}
 
 
 def _shrink_references():
@@ -42,19 +72,12 @@ def _shrink_references():
 _shrink_references()
 
 
-def vae(model=diffusers.AutoencoderKL, **settings):
-    if model is diffusers.AutoencoderKL:
-        settings = {"latent_channels": 16, "scaling_factor": 0.3611, "shift_factor": 0.1159}
-        settings |= {"use_quant_conv": False, "use_post_quant_conv": False}
-    return model(
-        block_out_channels=(8,) * 4,
-        down_block_types=("DownEncoderBlock2D",) * 4,
-        up_block_types=("UpDecoderBlock2D",) * 4,
-        layers_per_block=1,
-        norm_num_groups=2,
-        sample_size=64,
-        **settings,
-    )
+def narrowed(component, config):
+    narrow = _NARROW.get(component.__name__, {})
+    if "image_dim" in config:
+        narrow = narrow | {"image_dim": WIDTH, "added_kv_proj_dim": 128}
+    changes = {k: config[k] | v if isinstance(v, dict) else v for k, v in narrow.items()}
+    return construct(component, config | changes)
 
 
 def chat_tokenizer():
@@ -62,11 +85,6 @@ def chat_tokenizer():
     tokenizer.add_tokens(VISION_TOKENS, special_tokens=True)
     tokenizer.chat_template = CHAT_TEMPLATE
     return tokenizer
-
-
-def language(layers):
-    heads = {"num_key_value_heads": 2, "head_dim": 8}
-    return {"vocab_size": 264, "num_hidden_layers": layers, **heads, **SMALL}
 
 
 def kontext():
@@ -78,53 +96,25 @@ def kontext():
         pooled_projection_dim=WIDTH,
         guidance_embeds=True,
     )
-    parts = checkpoints.flux().components | {"vae": vae(), "transformer": transformer}
+    parts = checkpoints.flux().components | {
+        "vae": narrowed(diffusers.AutoencoderKL, FLUX_VAE),
+        "transformer": transformer,
+    }
     return diffusers.FluxKontextPipeline(**parts)
 
 
-def flux2(distilled=None):
-    """FLUX.2-dev, or with `distilled` set, one of the two kinds of FLUX.2-klein."""
-    parts = {
-        "vae": vae(diffusers.AutoencoderKLFlux2),
-        "tokenizer": chat_tokenizer(),
-        "scheduler": FLOW(use_dynamic_shifting=True),
-        "transformer": diffusers.Flux2Transformer2DModel(
-            num_layers=1,
-            num_single_layers=1,
-            num_attention_heads=1,
-            joint_attention_dim=3 * WIDTH,
-            guidance_embeds=distilled is None,
-        ),
-    }
-    parts["vae"].bn.running_mean.normal_(std=0.3)
-    parts["vae"].bn.running_var.uniform_(1, 3)
-    if distilled is not None:
-        encoder = transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**language(27)))
-        return diffusers.Flux2KleinPipeline(text_encoder=encoder, is_distilled=distilled, **parts)
-    config = transformers.Mistral3Config(
-        text_config={"model_type": "mistral", **language(30)},
-        vision_config={"model_type": "pixtral", "num_hidden_layers": 1, "head_dim": 8, **SMALL},
-    )
-    encoder = transformers.Mistral3ForConditionalGeneration(config)
-    return diffusers.Flux2Pipeline(text_encoder=encoder, **parts)
-
-
-def z_image():
-    return diffusers.ZImagePipeline(
-        vae=vae(),
-        text_encoder=transformers.Qwen3Model(transformers.Qwen3Config(**language(2))),
-        tokenizer=chat_tokenizer(),
-        scheduler=FLOW(),
-        transformer=diffusers.ZImageTransformer2DModel(
-            dim=128,
-            n_layers=1,
-            n_refiner_layers=1,
-            n_heads=1,
-            n_kv_heads=1,
-            cap_feat_dim=WIDTH,
-            axes_lens=[1536, 512, 512],
-        ),
-    )
+def from_published(family, build=narrowed):
+    """`build` makes a component from its class and its published config."""
+    name = family.removesuffix("-base")
+    parts = {key: build(*entry) for key, entry in COMPONENTS[name].items()}
+    parts["tokenizer"] = checkpoints.t5_tokenizer() if "wan" in family else chat_tokenizer()
+    return {
+        "z-image": diffusers.ZImagePipeline,
+        "flux2": diffusers.Flux2Pipeline,
+        "klein": partial(diffusers.Flux2KleinPipeline, is_distilled=family == "klein"),
+        "wan-i2v": diffusers.WanImageToVideoPipeline,
+        "wan-ti2v": partial(diffusers.WanPipeline, expand_timesteps=True),
+    }[name](**parts)
 
 
 def qwen_edit():
@@ -140,48 +130,8 @@ def qwen_edit():
     return diffusers.QwenImageEditPlusPipeline(processor=chat_tokenizer(), **parts)
 
 
-def wan_transformer(**settings):
-    narrow = {"num_attention_heads": 1, "text_dim": WIDTH, "ffn_dim": 32, "num_layers": 1}
-    return diffusers.WanTransformer3DModel(**narrow, **settings)
-
-
-def wan_parts(**vae_settings):
-    parts = checkpoints.wan().components
-    del parts["transformer"], parts["transformer_2"]
-    return parts | {"vae": diffusers.AutoencoderKLWan(base_dim=8, num_res_blocks=1, **vae_settings)}
-
-
-def wan_i2v():
-    """Wan 2.1's, which also shows the image to CLIP."""
-    clip = transformers.CLIPVisionConfig(patch_size=14, num_hidden_layers=2, **SMALL)
-    return diffusers.WanImageToVideoPipeline(
-        transformer=wan_transformer(in_channels=36, image_dim=WIDTH, added_kv_proj_dim=128),
-        image_encoder=transformers.CLIPVisionModelWithProjection(clip),
-        image_processor=transformers.CLIPImageProcessorPil(),
-        **wan_parts(),
-    )
-
-
-def wan_ti2v():
-    latents = {"z_dim": 48, "latents_mean": [0.1] * 48, "latents_std": [0.8] * 48}
-    patches = {"patch_size": 2, "in_channels": 12, "out_channels": 12, "scale_factor_spatial": 16}
-    return diffusers.WanPipeline(
-        transformer=wan_transformer(in_channels=48, out_channels=48),
-        expand_timesteps=True,
-        **wan_parts(is_residual=True, **latents, **patches),
-    )
-
-
-BUILDERS = {
-    "kontext": kontext,
-    "qwen-edit": qwen_edit,
-    "flux2": flux2,
-    "klein": partial(flux2, distilled=True),
-    "klein-base": partial(flux2, distilled=False),
-    "z-image": z_image,
-    "wan-i2v": wan_i2v,
-    "wan-ti2v": wan_ti2v,
-}
+BUILDERS = {"kontext": kontext, "qwen-edit": qwen_edit}
+BUILDERS |= {family: partial(from_published, family) for family in [*COMPONENTS, "klein-base"]}
 
 
 def build(family, folder):
@@ -189,6 +139,9 @@ def build(family, folder):
     torch.manual_seed(0)
     pipeline = BUILDERS[family]()
     checkpoints.enliven(pipeline.components)
+    if statistics := getattr(pipeline.vae, "bn", None):
+        statistics.running_mean.normal_(std=0.3)
+        statistics.running_var.uniform_(1, 3)
     if family in ("qwen-edit", "klein-base"):
         # Their attention is so even that a reference's few tokens would hardly change the image.
         for name, weight in pipeline.transformer.named_parameters():

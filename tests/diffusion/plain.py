@@ -33,6 +33,20 @@ def _as_published(pipeline, arguments):
     return arguments
 
 
+def _pass_on_token_types(pipeline):
+    """Qwen-Image-Edit's pipelines drop this output of the processor, which transformers 5 needs."""
+    processor, forward, latest = pipeline.processor, pipeline.text_encoder.forward, {}
+
+    def process(**given):
+        latest.update(result := processor(**given))
+        return result
+
+    vars(pipeline)["processor"] = process
+    pipeline.text_encoder.forward = lambda **given: forward(
+        **given | {"mm_token_type_ids": latest["mm_token_type_ids"]}
+    )
+
+
 @cache
 def _load_pipeline(folder, adapter, bfloat16):
     dtype = {"default": torch.float32} | dict.fromkeys(bfloat16, torch.bfloat16)
@@ -46,6 +60,8 @@ def _load_pipeline(folder, adapter, bfloat16):
     missing = dict.fromkeys(loaders)
     pipeline = diffusers.DiffusionPipeline.from_pretrained(folder, dtype=dtype, **missing)
     pipeline.register_modules(**{name: load(folder / name) for name, load in loaders.items()})
+    if "processor" in loaders:
+        _pass_on_token_types(pipeline)
     if adapter:
         pipeline.load_lora_weights(folder, weight_name=f"{adapter}.safetensors", adapter_name="a")
     return pipeline

@@ -11,6 +11,7 @@ from omnistage_runtime import Chunk, Request, RequestError
 from omnistage_runtime.engines.diffusion.defaults import published_defaults
 from omnistage_runtime.engines.diffusion.encoder import DiffusionEncoder
 from omnistage_runtime.engines.diffusion.params import resolve_params
+from omnistage_runtime.engines.diffusion.references import side_by_side, unstretched_size
 from tests.diffusion.plain import distance
 from tests.diffusion.split import SplitPipeline
 from tests.speech.driving import loaded
@@ -45,6 +46,34 @@ def test_a_video_has_its_first_frames_shape_and_the_models_area(checkpoint):
     for shape, size in [((100, 100, 3), (928, 928)), ((4000, 2200, 3), (704, 1280))]:
         resolved = resolve_params("video", {}, shape, encoder.spec, encoder.options)
         assert (resolved.width, resolved.height) == size
+
+
+@pytest.mark.parametrize(
+    ("upload", "seen", "size"),
+    [
+        ((1080, 1920), (752, 1392), None),
+        ((3000, 12000), (672, 1568), (2048, 512)),
+        ((2556, 852), (1568, 672), (592, 1776)),
+    ],
+)
+def test_kontext_keeps_the_shape_of_an_image_that_it_would_stretch(upload, seen, size):
+    assert unstretched_size(upload, seen, 16) == size
+
+
+def test_a_small_image_does_not_shrink_those_that_it_is_joined_with():
+    logo, photo, panorama = (np.zeros((*s, 3), np.uint8) for s in [(8, 8), (90, 120), (900, 7200)])
+    assert side_by_side([logo, photo]).shape == (90, 210, 3)
+    assert side_by_side([logo, panorama]).shape == (682, 6138, 3)
+
+
+def test_qwens_text_encoder_gets_the_rows_and_columns_of_an_images_tokens(checkpoint):
+    encoder, positions = loaded(DiffusionEncoder, checkpoint("qwen-edit")), []
+    rotary = encoder.pipeline.text_encoder.model.language_model.rotary_emb
+    rotary.register_forward_pre_hook(lambda _, inputs: positions.append(inputs[1]))
+    chunks = [Chunk(text="a cat"), Chunk(image=PHOTO[:, :64])]
+    list(encoder.generate(Request(id="r", task="image-edit"), iter(chunks)))
+    assert len(positions) == 2  # the prompt and the negative prompt
+    assert not any(rows.equal(columns) for _, rows, columns in positions)
 
 
 @pytest.mark.parametrize("family", ["z-image", "flux2", "qwen-edit"])

@@ -92,10 +92,18 @@ def test_a_reference_image_gives_what_the_makers_settings_give(model):
 def test_several_images_edit_to_the_size_at_which_the_model_sees_one(model, size):
     images = [Image.fromarray(WIDE), Image.fromarray(TALL)]
     if model.family == "kontext":
-        narrow = images[1].resize((49, 70), Image.Resampling.LANCZOS)
-        images = Image.fromarray(np.hstack([WIDE, narrow]))
+        wide = images[0].resize((214, 100), Image.Resampling.LANCZOS)
+        images = Image.fromarray(np.hstack([wide, TALL]))
     served = model.served(size="auto", image=[as_file(WIDE), as_file(TALL)], n=2)
     assert distance(served, makers_plain(model, *size, image=images, num_images_per_prompt=2)) <= 1
+
+
+@families("kontext")
+def test_kontext_does_not_squeeze_a_panorama(model):
+    panorama = np.tile(WIDE, (1, 3, 1))
+    scaled = Image.fromarray(panorama).resize((144, 16), Image.Resampling.LANCZOS)
+    expected = makers_plain(model, 144, 16, image=scaled, _auto_resize=False)
+    assert distance(model.served(size="auto", image=as_file(panorama)), expected) <= 1
 
 
 @families("z-image")
@@ -115,6 +123,7 @@ def test_z_image_is_guided_from_a_scale_of_zero_up_and_edits(model):
         ("kontext", {"image": as_file(WIDE), "mask": as_file(WIDE)}, "takes no mask"),
         ("kontext", {"image": as_file(WIDE), "strength": 0.5}, "takes no strength"),
         ("qwen-edit", {"image": as_file(WIDE[:4])}, "150x4 is too thin"),
+        ("kontext", {"image": as_file(WIDE[:15, :15])}, "each side needs 16 pixels"),
         ("flux2", {"image": as_file(PHOTO)}, "each side needs 64 pixels"),
     ],
     indirect=["model"],

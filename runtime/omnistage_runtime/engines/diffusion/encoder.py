@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -21,12 +22,14 @@ from omnistage_runtime.engines.diffusion.params import (
     check_uploads,
     resolve_params,
 )
+from omnistage_runtime.engines.diffusion.processors import mark_image_tokens
 from omnistage_runtime.engines.diffusion.references import (
     PlaceholderDenoiser,
     Recording,
-    image_argument,
     record,
+    resize,
     side_by_side,
+    unstretched_size,
 )
 from omnistage_runtime.engines.diffusion.vae import (
     PlaceholderVae,
@@ -40,11 +43,8 @@ class DiffusionEncoder(DiffusionEngine, tasks=ENCODER.tasks, params=ENCODER.para
     def load(self) -> None:
         self.options = EncoderOptions.model_validate(self.config.options)
         checkpoint = self.open_checkpoint(self.options)
-        self.device, self.dtype, self.family = (
-            checkpoint.device,
-            checkpoint.dtype,
-            checkpoint.family,
-        )
+        self.device, self.dtype = checkpoint.device, checkpoint.dtype
+        self.family = checkpoint.family
         components = checkpoint.load(checkpoint.components_of("encoder"))
         if "vae" in components:
             keep_only(components["vae"], "encoder")
@@ -56,6 +56,8 @@ class DiffusionEncoder(DiffusionEngine, tasks=ENCODER.tasks, params=ENCODER.para
             self.reference_pipeline = checkpoint.pipeline(
                 "reference", components | others | {"scheduler": checkpoint.new_scheduler()}
             )
+        if self.family.references.in_prompt:
+            mark_image_tokens(self.pipeline.text_encoder)
         self.spec = checkpoint.spec(self.pipeline)
         self.embed_shapes = self.family.embeds(checkpoint.config_of(checkpoint.denoisers[0]))
         self.max_sequence_length = self._max_sequence_length()
@@ -108,14 +110,9 @@ class DiffusionEncoder(DiffusionEngine, tasks=ENCODER.tasks, params=ENCODER.para
         tensors: dict[str, Any] = statistics_of(self.pipeline.vae)
         images, overlay, sizes = None, None, []
         if resolved.mode == "reference":
-            recording = self._encode_references(request, uploads, resolved)
-            tensors, images = tensors | recording.tensors, recording.prompt_images
-            sizes = [(upload.shape[1], upload.shape[0]) for upload in uploads]
-            if (
-                not self.family.video
-            ):  # The result takes the size at which the model sees its input.
-                shape = recording.shapes[self.family.references.shape_from]
-                resolved = self._resolve(request, shape)
+            recording, resolved = self._encode_references(request, uploads, resolved)
+            tensors |= recording.tensors
+            images, sizes = recording.prompt_images, recording.upload_sizes
         elif uploads:
             tensors["posterior"] = self._encode_image(uploads[0], resolved)
             if resolved.mode == "inpaint":
@@ -133,15 +130,35 @@ class DiffusionEncoder(DiffusionEngine, tasks=ENCODER.tasks, params=ENCODER.para
 
     def _encode_references(
         self, request: Request, uploads: list[NDArray[np.uint8]], resolved: GenerationParams
+    ) -> tuple[Recording, GenerationParams]:
+        """Also resolves the request again: an edit takes the size at which the model sees it."""
+        references, recording = self.family.references, self._record(request, uploads, resolved)
+        if self.family.video:
+            return recording, resolved
+        seen, more = recording.shapes[references.shape_from], {}
+        if references.resize_argument and (
+            size := unstretched_size(uploads[0].shape, seen, self.spec.multiple)
+        ):
+            more = {references.resize_argument: False}
+            recording = self._record(request, [resize(uploads[0], size)], resolved, **more)
+            [seen] = recording.shapes
+        resolved = self._resolve(request, seen)
+        return recording, replace(resolved, arguments=resolved.arguments | more)
+
+    def _record(
+        self,
+        request: Request,
+        uploads: list[NDArray[np.uint8]],
+        resolved: GenerationParams,
+        **more: Any,
     ) -> Recording:
         """The embeddings are stand-ins, because the real ones may depend on the resized images."""
         embeds = blank_embeds(self.embed_shapes, resolved.guided)
         arguments: dict[str, Any] = {k: x.to(self.device, self.dtype) for k, x in embeds.items()}
         arguments |= resolved.arguments | {"width": resolved.width, "height": resolved.height}
-        arguments["image"] = image_argument([Image.fromarray(upload) for upload in uploads])
         encoder = self.pipeline.vae.encoder
         with encoder.register_forward_hook(lambda *_: self.report_progress(request, 0)):
-            return record(self.reference_pipeline, arguments)
+            return record(self.reference_pipeline, uploads, arguments | more)
 
     def _encode_prompts(
         self, prompt: str, resolved: GenerationParams, images: Any

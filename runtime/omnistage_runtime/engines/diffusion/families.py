@@ -26,6 +26,9 @@ class References:
     shape_from: int = 0
     """The index of the image that gives the result its shape, if the request has no size."""
     min_side: int = 1
+    resize_argument: str | None = None
+    """For a pipeline that stretches an image to the nearest of a few shapes, the argument that
+    turns this off. It is used for an image that is far from all of them, such as a panorama."""
     in_prompt: bool = False
     """Whether the text encoder sees the images too. Such a pipeline does not truncate its prompt,
     and takes only one prompt for a whole batch."""
@@ -163,7 +166,7 @@ FAMILIES = (
     replace(
         _FLUX,
         pipelines=_with_references("FluxKontextPipeline"),
-        references=References(limit=4, joined=True),
+        references=References(limit=4, joined=True, min_side=16, resize_argument="_auto_resize"),
         without_cache_context=(FROM_TEXT, "reference"),
     ),
     _FLUX_2,

@@ -60,10 +60,9 @@ class BatchingEngine(DiffusionEngine):
         with self._lock:
             if job in self._waiting:
                 self._waiting.remove(job)
+        # A job that was stopped at a partial image keeps its slot until its next step.
         if job.partial_images and not turn.cancel():
-            wait(
-                [turn]
-            )  # It was stopped at a partial image, and keeps its slot until the next step.
+            wait([turn])
 
     def _run_from(self, first: DenoisingJob) -> None:
         """Does nothing if the job was withdrawn, or has run in an earlier job's batch."""

@@ -1,4 +1,7 @@
-"""Loads the transformers processors that would need torchvision, from the parts that do not."""
+"""Loads the transformers processors that would need torchvision, from the parts that do not.
+
+It also restores the one output of Qwen2-VL's processor that diffusers drops.
+"""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -28,3 +31,17 @@ PROCESSOR_LOADERS: dict[str, Callable[[Path], Any]] = {
     "PixtralProcessor": _tokenizer_only,
 }
 """By the class name in `model_index.json`."""
+
+
+def mark_image_tokens(text_encoder: Any) -> None:
+    """Gives Qwen2.5-VL the `mm_token_type_ids` that diffusers' edit pipelines do not pass on.
+
+    Without them, transformers 5 silently numbers an image's tokens in a row, as if they were text.
+    The model was trained with each token's row and column in the image (M-RoPE).
+    """
+
+    def add_types(_: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        is_image = kwargs["input_ids"] == text_encoder.config.image_token_id
+        return args, {"mm_token_type_ids": is_image.int()} | kwargs
+
+    text_encoder.register_forward_pre_hook(add_types, with_kwargs=True)

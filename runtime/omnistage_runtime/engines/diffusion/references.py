@@ -6,6 +6,7 @@ image encoder return. The denoiser stage makes the same call with blank images o
 and is given the recorded results.
 """
 
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -20,7 +21,10 @@ from PIL import Image
 from omnistage_runtime.engines.diffusion.checkpoint import DiffusersCheckpoint
 from omnistage_runtime.engines.diffusion.vae import tiled_if_needed
 
-MAX_JOINED_HEIGHT = 2048
+MAX_JOINED_PIXELS = 2048 * 2048
+"""Several times the area that any pipeline scales its input to."""
+MAX_STRETCH = 1.1
+"""More than Kontext stretches an image that is between two of the shapes it was trained on."""
 
 
 class DenoisingReached(Exception):
@@ -43,6 +47,8 @@ class PlaceholderDenoiser(torch.nn.Module):
 
 @dataclass
 class Recording:
+    upload_sizes: list[tuple[int, int]]
+    """The width and height of each image as the pipeline was given it."""
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     shapes: list[tuple[int, int, int]] = field(default_factory=list)
     """The height, width and channels of each image as the VAE was given it."""
@@ -50,9 +56,12 @@ class Recording:
     """The images as the pipeline would show them to its text encoder, if it does."""
 
 
-def record(pipeline: Any, arguments: dict[str, Any]) -> Recording:
+def record(
+    pipeline: Any, uploads: Sequence[NDArray[np.uint8]], arguments: dict[str, Any]
+) -> Recording:
     """Calls the pipeline up to its first step. `arguments` must have prompt embeddings."""
-    recording, vae = Recording(), pipeline.vae
+    images = [Image.fromarray(upload) for upload in uploads]
+    recording, vae = Recording([image.size for image in images]), pipeline.vae
     encode, encode_prompt = vae.encode, pipeline.encode_prompt
 
     def record_posterior(pixels: torch.Tensor) -> Any:
@@ -76,7 +85,7 @@ def record(pipeline: Any, arguments: dict[str, Any]) -> Recording:
         stack.enter_context(patch.object(pipeline, "encode_prompt", record_prompt_images))
         if getattr(pipeline, "image_encoder", None) is not None:
             stack.enter_context(patch.object(pipeline, "encode_image", record_image_embeds))
-        pipeline(**arguments, generator=torch.Generator())
+        pipeline(**arguments, image=image_argument(images), generator=torch.Generator())
     return recording
 
 
@@ -86,11 +95,28 @@ def image_argument(images: Sequence[Image.Image]) -> Any:
 
 
 def side_by_side(uploads: Sequence[NDArray[np.uint8]]) -> NDArray[np.uint8]:
-    """Joins images from left to right, each scaled to the height of the first."""
-    height = min(len(uploads[0]), MAX_JOINED_HEIGHT)
-    sizes = [(max(1, round(each.shape[1] * height / len(each))), height) for each in uploads]
-    resized = (
-        Image.fromarray(upload).resize(size, Image.Resampling.LANCZOS)
-        for upload, size in zip(uploads, sizes, strict=True)
-    )
-    return np.hstack([np.asarray(image) for image in resized])
+    """Joins images from left to right, at the height of the tallest, so that none loses detail."""
+    ratios = [each.shape[1] / each.shape[0] for each in uploads]
+    height = min(max(map(len, uploads)), int(math.sqrt(MAX_JOINED_PIXELS / sum(ratios))))
+    sizes = [(max(1, round(ratio * height)), height) for ratio in ratios]
+    return np.hstack([resize(upload, size) for upload, size in zip(uploads, sizes, strict=True)])
+
+
+def unstretched_size(
+    upload: tuple[int, ...], seen: tuple[int, ...], multiple: int
+) -> tuple[int, int] | None:
+    """Returns the width and height with the upload's aspect ratio, and the area of `seen`.
+
+    `seen` is the shape that the pipeline scaled the upload to. If that has about the right aspect
+    ratio already, the result is None.
+    """
+    ratio = upload[1] / upload[0]
+    if 1 / MAX_STRETCH <= ratio * seen[0] / seen[1] <= MAX_STRETCH:
+        return None
+    height = math.sqrt(seen[0] * seen[1] / ratio)
+    columns, rows = (max(1, round(side / multiple)) for side in (height * ratio, height))
+    return columns * multiple, rows * multiple
+
+
+def resize(upload: NDArray[np.uint8], size: tuple[int, int]) -> NDArray[np.uint8]:
+    return np.asarray(Image.fromarray(upload).resize(size, Image.Resampling.LANCZOS))
