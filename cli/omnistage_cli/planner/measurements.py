@@ -74,7 +74,7 @@ class Measured:
         """For each concurrency up to `MAX_NEIGHBOURS`, how many times longer a request takes than
         alone. It is made to rise, so that it can serve as an axis."""
         counts = np.arange(MAX_NEIGHBOURS + 1)
-        seconds = np.array([self.seconds(count) + 1e-9 for count in counts])
+        seconds = np.array([self.seconds(count) + 1e-9 for count in range(len(counts))])
         return np.asarray(np.maximum.accumulate(seconds / seconds[1]) + _TILT * counts)
 
 
