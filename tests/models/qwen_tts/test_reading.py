@@ -1,6 +1,7 @@
 """How the talker gets through a text, and what it makes of a request's fields."""
 
 import asyncio
+import threading
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from omnistage_runtime.engines.tts.qwen import passages
 from omnistage_runtime.engines.tts.qwen.params import VoiceParams
 from omnistage_runtime.engines.tts.qwen.prompt import PromptBuilder
 from omnistage_runtime.inference.paged import policy
+from omnistage_runtime.inference.paged.allocator import PageAllocator
 from tests.models.qwen_tts.cases import CLIP, TEXT
 from tests.models.qwen_tts.configs import CODES
 from tests.models.qwen_tts.stages import Pair, frames_of, wave_of
@@ -177,6 +179,46 @@ async def test_steps_in_a_row_stop_at_the_end_of_the_context(folders, makers, mo
     assert len({len(frames) % 4 for frames in expected}) == 4
     monkeypatch.setattr(policy, "LARGE_BATCH", 1)
     assert [frames_of(await pair.talk(text)) for text in texts] == expected
+
+
+async def test_steps_in_a_row_survive_preemption(folders, makers, monkeypatch):
+    """Two sequences start on a page each, and the cache has a second page for only one."""
+    pair = await Pair.start(folders["custom"], context_tokens=128, max_frames=60)
+    texts = [TEXT, TEXT + "!"]
+    expected = [frames_of(await pair.talk(text)) for text in texts]
+    pair.talker.parts.scheduler._allocator = allocator = PageAllocator(3)
+    preempted, preempt = [], allocator.preempt_newest
+    monkeypatch.setattr(allocator, "preempt_newest", lambda: preempted.append(preempt()))
+    batch, both = pair.talker.parts.scheduler.batch, asyncio.Barrier(2)
+
+    async def run_together(sequence, run=batch.run):
+        await both.wait()
+        async for chunk in run(sequence):
+            yield chunk
+
+    monkeypatch.setattr(batch, "run", run_together)
+    monkeypatch.setattr(policy, "LARGE_BATCH", 1)
+    assert list(map(frames_of, await asyncio.gather(*map(pair.talk, texts)))) == expected
+    assert preempted
+
+
+async def test_a_cancelled_request_leaves_no_clip_to_encode(pairs, monkeypatch):
+    """A request that waited for the same voice as a cancelled one still gets it."""
+    cloner, encoded, free = pairs["base"].talker._cloner, [], threading.Event()
+    encode = cloner._speaker
+    monkeypatch.setattr(cloner, "_speaker", lambda clip: encoded.append(clip) or encode(clip))
+    cloner._thread.submit(free.wait)
+    *cancelled, kept = (
+        asyncio.create_task(cloner.clone(CLIP, tenant, with_frames=False))
+        for tenant in ("cat", "dan", "fay", "fay")
+    )
+    await asyncio.sleep(0)
+    for task in cancelled:
+        task.cancel()
+    await asyncio.wait(cancelled)
+    free.set()
+    await kept
+    assert len(encoded) == 1
 
 
 async def test_a_clip_is_encoded_once_for_each_tenant(pairs, monkeypatch):

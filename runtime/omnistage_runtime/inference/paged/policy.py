@@ -15,6 +15,7 @@ AHEAD_SECONDS = 1.0
 LOST_SECONDS = -2.0
 """A sequence this far behind cannot be heard smoothly any more, so others do not wait for it."""
 LARGE_BATCH = 64
+"""A batch of this size, padding included, runs several decode steps in a row."""
 
 
 class StepPlan(NamedTuple):

@@ -22,8 +22,9 @@ from omnistage_runtime.inference.speech.vocoder import Stream, padded_size
 GRAPH_FRAMES = 256, 192, 128, 96, 64, 48, 32, 16, 8, 4
 """The sizes of the CUDA graphs. The largest is first, so that the others fit in its memory pool."""
 BATCH_FRAMES = 128
-"""It bounds the vocoder's memory, and how long a first chunk waits for a running batch. A replica
-with more slots than this gets the largest graph, since there the cost of a frame matters most."""
+"""The most frames in a batch. It bounds the vocoder's memory, and how long a first chunk waits for
+a running batch. With more slots than this, throughput matters more: the limit is the largest graph.
+"""
 LIVE_ACTIVATIONS = 13
 """A batch's memory, as a multiple of its largest tensor. It includes the pool's fragmentation."""
 

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from weakref import WeakValueDictionary
 
 import numpy as np
 import soxr
@@ -55,7 +56,7 @@ class VoiceCloner:
         )
         self._mel_filters = torch.tensor(filters, dtype=torch.float32, device=self._device)
         self._cache = EncoderCache(CACHE_BYTES)
-        self._encoding: dict[Hashable, asyncio.Task[Tensor]] = {}
+        self._locks: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="cloner")
 
     async def clone(self, clip: Audio, tenant: str, *, with_frames: bool) -> ClonedVoice:
@@ -71,21 +72,16 @@ class VoiceCloner:
     async def _derive(
         self, key: Hashable, encode: Callable[[Audio], Tensor], clip: Audio
     ) -> Tensor:
-        """Requests that bring the same new voice at once share one encoding."""
+        """Requests that bring the same new voice at once wait for the first one to encode it.
+
+        A request that is cancelled takes its clip out of the thread's queue.
+        """
         if (found := self._cache.get(key)) is not None:
             return found
-        if key not in self._encoding:
-            self._encoding[key] = asyncio.create_task(self._encode(key, encode, clip))
-        return await asyncio.shield(self._encoding[key])
-
-    async def _encode(
-        self, key: Hashable, encode: Callable[[Audio], Tensor], clip: Audio
-    ) -> Tensor:
-        try:
-            found = await asyncio.get_running_loop().run_in_executor(self._thread, encode, clip)
-        finally:
-            del self._encoding[key]
-        self._cache.put(key, found)
+        async with self._locks.setdefault(key, asyncio.Lock()):
+            if (found := self._cache.get(key)) is None:
+                found = await asyncio.get_running_loop().run_in_executor(self._thread, encode, clip)
+                self._cache.put(key, found)
         return found
 
     def _samples(self, clip: Audio) -> Tensor:
