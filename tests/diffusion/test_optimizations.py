@@ -1,6 +1,7 @@
 """The denoiser's options for speed. The tests of FP8 and of real graphs need a CUDA device."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import diffusers
 import pytest
@@ -8,7 +9,7 @@ import torch
 
 from omnistage_api.engines.diffusion import DenoiserOptions
 from omnistage_runtime import EngineConfig
-from omnistage_runtime.engines.diffusion import graphed_forward
+from omnistage_runtime.engines.diffusion import graphed_forward, optimizations
 from omnistage_runtime.engines.diffusion.denoiser import Denoiser
 from omnistage_runtime.engines.diffusion.group_norm import use_channels_last
 from tests.diffusion.plain import distance, psnr
@@ -118,6 +119,28 @@ def test_fp8_arithmetic_stays_close_to_bfloat16(checkpoint, family):
     fp8 = on_the_gpu(split, fp8_compute=True, compile=True)
     assert any("Float8" in type(x).__name__ for x in split.denoiser.models[0].parameters())
     assert psnr(fp8, on_the_gpu(split)) > MIN_FP8_PSNR
+
+
+@pytest.mark.parametrize("lacking", [None, "triton", "a compiler", "a new GPU"])
+def test_flux_keeps_diffusers_blocks_where_the_kernels_cannot_be_built(monkeypatch, lacking):
+    flux = SimpleNamespace(
+        denoisers=["transformer"],
+        device=torch.device("cuda"),
+        dtype=torch.bfloat16,
+        class_of=lambda _: diffusers.FluxTransformer2DModel,
+        config_of=lambda _: {"attention_head_dim": 128},
+    )
+    capability = (7, 5) if lacking == "a new GPU" else (9, 0)
+    stand_ins = {
+        "_builds_kernels": optimizations._builds_kernels.__wrapped__,
+        "shutil": SimpleNamespace(which=lambda _: lacking != "a compiler"),
+        "importlib": SimpleNamespace(util=SimpleNamespace(find_spec=lambda _: lacking != "triton")),
+    }
+    for name, stand_in in stand_ins.items():
+        monkeypatch.setattr(optimizations, name, stand_in)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.delenv("CC", raising=False)
+    assert optimizations.runs_on_kernels(DenoiserOptions(), flux) == (lacking is None)
 
 
 @needs_cuda

@@ -15,7 +15,7 @@ Function = TypeVar("Function", bound=Callable[..., object])
 
 
 def runs_triton(device: torch.device) -> bool:
-    """On a CPU, it runs only in its interpreter, for tests."""
+    """Triton runs on a GPU. On a CPU, it runs only in its interpreter, for tests."""
     return device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
 
 

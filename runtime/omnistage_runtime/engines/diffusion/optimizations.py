@@ -1,7 +1,11 @@
 """Applies a denoiser's options for speed and memory: FP8, kernels, compilation and CUDA graphs."""
 
 import importlib.util
+import logging
+import os
 import re
+import shutil
+from functools import cache
 from typing import Any
 
 import diffusers
@@ -12,6 +16,8 @@ from omnistage_api.engines.diffusion import DenoiserOptions
 from omnistage_runtime.engines.diffusion.checkpoint import DiffusersCheckpoint
 from omnistage_runtime.engines.diffusion.graphed_forward import GraphedForward
 from omnistage_runtime.inference.acceleration import runs_triton
+
+logger = logging.getLogger(__name__)
 
 _FUSED = {
     "to_qkv": ("to_q", "to_k", "to_v"),
@@ -49,7 +55,7 @@ def _check_fp8_compute(device: torch.device, dtype: torch.dtype) -> None:
 def runs_on_kernels(options: DenoiserOptions, checkpoint: DiffusersCheckpoint) -> bool:
     """Whether `flux_blocks.py` runs the model's blocks, which leaves nothing to compile.
 
-    In float16, diffusers' blocks also clip their output.
+    The kernels do not clip their output, as diffusers' blocks do in float16.
     """
     denoiser, device = checkpoint.denoisers[0], checkpoint.device
     return (
@@ -58,8 +64,20 @@ def runs_on_kernels(options: DenoiserOptions, checkpoint: DiffusersCheckpoint) -
         and checkpoint.config_of(denoiser)["attention_head_dim"].bit_count() == 1
         and checkpoint.dtype != torch.float16
         and runs_triton(device)
-        and (device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0))
+        and (device.type != "cuda" or _builds_kernels(device))
     )
+
+
+@cache
+def _builds_kernels(device: torch.device) -> bool:
+    """Whether Triton can build the kernels for this GPU. It needs a C compiler to launch them."""
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return False
+    has_compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    if has_compiler and importlib.util.find_spec("triton"):
+        return True
+    logger.warning("Triton or a C compiler is missing, so FLUX.1 runs on diffusers' slower blocks")
+    return False
 
 
 def optimize(model: Any, options: DenoiserOptions, checkpoint: DiffusersCheckpoint) -> None:
