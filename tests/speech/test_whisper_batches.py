@@ -13,7 +13,7 @@ from omnistage_runtime.engines.asr.engine import TransformersAsr
 from omnistage_runtime.engines.asr.recognizer import DecodeOptions
 from omnistage_runtime.engines.asr.whisper.alignment import first_frames
 from omnistage_runtime.engines.asr.whisper.decoder import BatchDecoder, DecodeJob, Generation
-from omnistage_runtime.engines.asr.whisper.encoder import WhisperEncoder
+from omnistage_runtime.engines.asr.whisper.encoder import MIN_CLIP_FRAMES, WhisperEncoder
 from omnistage_runtime.engines.asr.whisper.network import WhisperNetwork
 from omnistage_runtime.engines.asr.whisper.vocabulary import Vocabulary
 from tests.speech.driving import loaded
@@ -121,6 +121,15 @@ def test_a_clip_is_encoded_as_if_it_were_alone(whisper, monkeypatch, padded):
     for index, found in enumerate(whisper.encoder.encode(CLIPS, CLIP_FRAMES)):
         if index != OVERFLOWING:
             assert_same_encoding(found, alone[index], 1e-3)
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_pass_can_be_full_of_the_shortest_clips(whisper, monkeypatch, padded):
+    clip, count = bursts(0.01), 3000 // MIN_CLIP_FRAMES
+    [alone] = whisper.encoder.encode([clip], [1])
+    monkeypatch.setattr(whisper.encoder, "_padded", padded)
+    for found in whisper.encoder.encode([clip] * count, [1] * count):
+        assert_same_encoding(found, alone, 1e-3)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

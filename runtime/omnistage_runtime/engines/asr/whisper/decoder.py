@@ -100,7 +100,7 @@ class BatchDecoder:
 
         self._sizes = sorted({rows, *(n for n in (1, 2, 4, *range(8, rows, 8)) if n < rows)})
         self._steps: dict[bool, TensorFunction] = {}
-        """By whether any row samples, which takes several passes over the vocabulary."""
+        """The step with and without sampling, which takes several passes over the vocabulary."""
         for samples in (False, True):
             self._steps[samples] = partial(self._step, samples=samples)
             if device.type == "cuda":

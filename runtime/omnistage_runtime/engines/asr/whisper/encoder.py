@@ -27,7 +27,7 @@ from omnistage_runtime.inference.cuda_graphs import CudaGraphRunner
 from omnistage_runtime.inference.devices import to_host
 
 GAP_FRAMES = 2
-"""Lies between two clips' samples, so that no FFT and no convolution reads both."""
+"""The frames between two clips' samples, so that no FFT and no convolution reads both."""
 BUCKET_FRAMES, CLIPS_PER_BUCKET = 500, 4
 """On an accelerator, a pass is padded to a multiple of this many frames, and of this many clips."""
 MIN_CLIP_FRAMES = BUCKET_FRAMES // CLIPS_PER_BUCKET
@@ -105,7 +105,8 @@ class WhisperEncoder:
     ) -> Sequence[Tensor]:
         """Returns a row for each clip: the probability of no speech, and each language's logit.
 
-        `frames` are the clips' lengths as the host knows them. A graph does without.
+        `frames` holds the same lengths on the host, for attention that runs clip by clip. Without
+        it, FlashAttention reads the lengths on the device, so the pass can be captured.
         """
         network, encoder = self._network, self._network.encoder
         size = len(samples) // network.frame_samples - GAP_FRAMES * len(lengths)

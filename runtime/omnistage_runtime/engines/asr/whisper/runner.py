@@ -22,6 +22,8 @@ ENCODER_WINDOWS = 8
 """An accelerator is busy with this many. A CPU is with one, and more would delay the decoder."""
 LIVE_ACTIVATIONS = 48
 """The working memory, as a multiple of the output of the encoder's largest pass."""
+MIN_WORKING_BYTES = 2**30
+"""The graphs' samples, spectra and logits take as much memory for a narrow model as a wide one."""
 MAX_ROWS, MAX_CPU_ROWS, ROWS_PER_SLOT = 64, 8, 8
 MAX_CPU_CACHE_BYTES = 256 * 2**20
 
@@ -58,7 +60,8 @@ class WhisperRunner:
             rows = min(MAX_ROWS, ROWS_PER_SLOT * config.max_concurrency)
             config.cache_bytes = rows * row_bytes(network)
             frame_bytes = network.config.d_model * network.dtype.itemsize
-            config.working_bytes = LIVE_ACTIVATIONS * self._encoder_budget * frame_bytes
+            activations = LIVE_ACTIVATIONS * self._encoder_budget * frame_bytes
+            config.working_bytes = max(MIN_WORKING_BYTES, activations)
             disable_cudnn_attention()
 
     def step(self, jobs: list[Job[Any]]) -> dict[Job[Any], object]:
