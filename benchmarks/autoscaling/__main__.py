@@ -1,12 +1,16 @@
 """Compares the cost of scaling by stage with that of the best whole-model deployment.
 
-    python -m benchmarks.autoscaling MODEL.yaml text.yaml voice.yaml --price h100=4
-    python -m benchmarks.autoscaling MODEL.yaml *.yaml --price h100=4 l4=0.8 --scale h100 l4 4 22Gi
+    cd benchmarks/data/profiles && export PYTHONPATH=../../..
+    python -m benchmarks.autoscaling qwen3.yaml qwen3-text.profile.yaml qwen3-voice.profile.yaml
+    python -m benchmarks.autoscaling flux.yaml flux-4-steps.profile.yaml \\
+        --price h200=4.5 l4=0.8 --scale h200 l4 8 22Gi
 
 The profiles are of one or two loads. With two, the mix shifts from the first to the second.
 """
 
 import argparse
+from bisect import bisect_left
+from functools import cache, partial
 from pathlib import Path
 
 from benchmarks.autoscaling import deployments
@@ -16,10 +20,9 @@ from benchmarks.autoscaling.traffic import Traffic, scenarios
 from omnistage_api.resources.kubernetes import memory_bytes
 from omnistage_cli.documents import ManifestError
 from omnistage_cli.manifests import choose_model, read_manifests
-from omnistage_cli.planner.measurements import Measurements
 from omnistage_cli.profiling.format import CPU, ProfileError, read_profile
 
-TARGETS = (25, 40, 55, 70, 85)
+TARGETS = range(7, 100, 3)
 ATTAINMENT = 0.99
 SIMULATED = 2
 """How many of each strategy's most promising layouts are simulated."""
@@ -30,13 +33,18 @@ Best = tuple[Outcome, Layout, int]
 
 
 def cheapest(traffic: Traffic, options: list[Layout], scaler: type[BuiltIn | Hpa]) -> Best | None:
-    results = [
-        (simulate(traffic, layout, scaler, target), layout, target)
+    results = (
+        _highest_target(traffic, layout, scaler)
         for layout in deployments.most_promising(options, traffic, SIMULATED)
-        for target in TARGETS
-    ]
-    in_time = (each for each in results if each[0].attainment >= ATTAINMENT)
-    return min(in_time, key=lambda each: each[0].cost, default=None)
+    )
+    return min(filter(None, results), key=lambda each: each[0].cost, default=None)
+
+
+def _highest_target(traffic: Traffic, layout: Layout, scaler: type[BuiltIn | Hpa]) -> Best | None:
+    """Bisects for the highest `targetUtilization` that reaches the attainment."""
+    outcome = cache(partial(simulate, traffic, layout, scaler))
+    count = bisect_left(TARGETS, True, key=lambda target: outcome(target).attainment < ATTAINMENT)
+    return (outcome(TARGETS[count - 1]), layout, TARGETS[count - 1]) if count else None
 
 
 def compare(traffic: Traffic, layouts: list[Layout]) -> dict[str, Best | None]:
@@ -99,7 +107,7 @@ def read_layouts(args: argparse.Namespace) -> list[Layout]:
     if len(loads) > 2:
         raise SystemExit(f"give profiles of one or two loads, not of {', '.join(loads)}")
     print(f"{model.metadata.name}, {' shifting to '.join(loads)}")
-    return deployments.every_layout(Measurements(model, profiles, loads), loads, prices, args.start)
+    return deployments.every_layout(model, profiles, prices, args.start)
 
 
 def main() -> None:
@@ -126,9 +134,13 @@ def main() -> None:
         layouts = read_layouts(args)
     except (ManifestError, ProfileError) as error:
         raise SystemExit(str(error)) from error
+    print("\n| Unit | Requests/s of one replica, as the mix shifts | Price |\n|---|---|---|")
+    for unit in dict.fromkeys(unit for layout in layouts for unit in layout):
+        rates = dict.fromkeys(f"{1 / each:.3g}" if each else "-" for each in unit.seconds)
+        print(f"| {unit.name} | {', '.join(rates)} | {unit.price:g} |")
     middle = len(deployments.SHARES) // 2
     rate = args.replicas / min(sum(unit.seconds[middle] for unit in each) for each in layouts)
-    print(f"The typical rate is {rate:.3g} requests/s. {ATTAINMENT:.0%} must be on time.")
+    print(f"\nThe typical rate is {rate:.3g} requests/s. {ATTAINMENT:.0%} must be on time.")
     for traffic in scenarios(rate, args.length):
         print_results(traffic, compare(traffic, layouts))
 

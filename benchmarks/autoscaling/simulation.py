@@ -15,6 +15,8 @@ from omnistage_operator.planning.autoscaler import UnitLoad
 
 OBJECTIVE_SECONDS = 2
 """The latency objective: the longest that a request may queue, summed over its units."""
+HEADROOM = 2
+"""`maxReplicas` is this multiple of the replicas that the peak keeps busy, plus one."""
 MAX_QUEUE = Master().replicas * Master().max_queue
 
 
@@ -99,8 +101,11 @@ class _Replicas:
 
 def simulate(traffic: Traffic, layout: Layout, scaler: type[BuiltIn | Hpa], target: int) -> Outcome:
     """Replays the traffic, starting with the replicas that its first second needs."""
-    policy = Autoscaling(maxReplicas=10_000, targetUtilization=target)
-    units = [_Replicas(unit, traffic, scaler(policy), target) for unit in layout]
+    units = []
+    for unit in layout:
+        most = math.ceil(HEADROOM * (traffic.rate * unit.seconds_under(traffic)).max()) + 1
+        policy = Autoscaling(maxReplicas=most, targetUtilization=target)
+        units.append(_Replicas(unit, traffic, scaler(policy), target))
     outcome = Outcome()
     for now, arrivals in enumerate(traffic.arrivals(seed=0)):
         passing, waited = float(arrivals), 0.0

@@ -21,8 +21,10 @@ _TOPICS = [
     "a drought", "gravity", "a mirage", "frost", "a hiccup", "a flood", "friction", "a comet",
     "dew", "a sunset", "an avalanche", "a tornado",
 ]  # fmt: skip
-PROFILED_PROMPTS = [_QUESTIONS[n % 3].format(topic) for n, topic in enumerate(_TOPICS[::2])]
-SWEPT_PROMPTS = [_QUESTIONS[n % 3].format(topic) for n, topic in enumerate(_TOPICS[1::2] * 3)]
+PROFILED_PROMPTS, SWEPT_PROMPTS = (
+    [_QUESTIONS[n % 3].format(topic) for n, topic in enumerate(_TOPICS[half::2] * 3)]
+    for half in (0, 1)
+)
 
 
 @dataclass(frozen=True)
@@ -52,10 +54,10 @@ def setup_of(name: str, checkpoint: str, *, small: bool) -> Setup:
     if name == "voice":
         manifest = yaml.safe_load((ROOT / "examples/voice-assistant.yaml").read_bytes())
         loads = {
-            "voice": (Load(type=RequestType.VOICE, fields={"max_tokens": 24}), 14),
+            "voice": (Load(type=RequestType.VOICE, fields={"max_tokens": 24}), 42),
             "text": (Load(type=RequestType.TEXT, fields={"max_tokens": 24}), 3),
         }
-        return Setup(manifest, loads, 4, ["first-audio=4s", "silence=1s"], 60)
+        return Setup(manifest, loads, 4, ["first-audio=4s", "silence=1s"], 100)
     return (_qwen3 if name == "qwen3" else _flux)(checkpoint, small)
 
 

@@ -71,6 +71,7 @@ def test_arrivals_at_a_rate_are_a_seeded_poisson_process():
     assert (fmean(gaps), stdev(gaps)) == pytest.approx((0.05, 0.05), rel=0.05)
     assert 499 < times(1)[-1] < 500
     assert times(1) == times(1) != times(2)
+    assert len(times(1)) == len(times(2)) == 20 * 500
 
 
 @pytest.mark.parametrize(("concurrency", "rate", "peak"), [(3, None, 3), (None, 1000, 12)])

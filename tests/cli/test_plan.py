@@ -14,12 +14,23 @@ from omnistage_api.validation import parse_model
 from omnistage_cli.bench.arrivals import Arrivals
 from omnistage_cli.bench.samples import Metric, RequestType
 from omnistage_cli.bench.sweep import judge
-from omnistage_cli.planner.deployment import Demand, UnitPlan
+from omnistage_cli.planner.deployment import Demand, Prediction, UnitPlan
 from omnistage_cli.planner.measurements import Measured, Measurements, interference
+from omnistage_cli.planner.search import Planner
 from omnistage_cli.planner.simulation import simulate
 from omnistage_cli.planner.steps import joined
 from omnistage_cli.profiling.format import Profile, Trace, read_profile
-from tests.cli.profiles import chain, model, omnistage, plan, profile, refusal, serial, write
+from tests.cli.profiles import (
+    ENGINE,
+    chain,
+    model,
+    omnistage,
+    plan,
+    profile,
+    refusal,
+    serial,
+    write,
+)
 from tests.serving import ROOT
 
 DATA = Path(__file__).with_name("data")
@@ -168,6 +179,7 @@ def test_colocating_wins_when_neither_stage_fills_a_card(tmp_path):
 
     assert "Not splitting is cheapest" in printed
     assert "The bottleneck is b" in printed
+    assert "may lack your slowest" in printed
     assert "1 × a on h100, 1 × b on h100: it costs 1 more" in printed
     a, b = yaml.safe_load(printed)["spec"]["stages"]
     assert (a["pools"], a["autoscaling"]["minReplicas"], b["colocateWith"]) == (["h100"], 1, "a")
@@ -184,6 +196,23 @@ def test_a_tight_objective_buys_more_than_the_throughput_needs(tmp_path):
     )
     assert units(answer) == [("a", "big", 2)]
     assert answer["percentiles"]["text"]["latency"]["p95"] <= 0.2
+
+
+def test_a_cheap_unit_gets_more_replicas_if_that_spares_a_dear_one(monkeypatch):
+    """The objective is taken to be met by 3 of `a` and 1 of `b`, or by 2 and 2."""
+
+    def attempt(_, deployment):
+        a, b = (unit.replicas for unit in deployment)
+        return deployment, Prediction(
+            met=a >= 2 and a + b >= 4, requests=99, delays={"a": 1, "b": 0}
+        )
+
+    monkeypatch.setattr(Planner, "_with_best_slots", attempt)
+    profiles = {pool: msgspec.convert(chain(pool, 0.1, 0.1), Profile) for pool in ("big", "small")}
+    measurements = Measurements(parse_model(model("a", "b")), profiles, [RequestType.TEXT])
+    planner = Planner(measurements, Demand(1, {RequestType.TEXT: 1}, {}), {"big": 4, "small": 1})
+    (best,) = planner.search([((("a",), "big"), (("b",), "small"))])
+    assert [unit.replicas for unit in best.deployment] == [2, 2]
 
 
 def test_batching_is_used_and_slots_are_cut_where_it_gains_nothing(tmp_path):
@@ -226,6 +255,7 @@ def test_stages_that_cannot_share_a_pod_are_split(tmp_path, manifest, document):
 
 
 ONE = profile("big", a=serial(0.1))
+LONG_OPTION = profile("big", a=serial(1, subject={"engine": ENGINE, "options": {"say": "a " * 99}}))
 
 
 @pytest.mark.parametrize(
@@ -235,6 +265,7 @@ ONE = profile("big", a=serial(0.1))
         (model("a", model="x/y"), [ONE], (), "with model None, and the manifest has 'x/y'"),
         (model("a", modelRevision="v2"), [ONE], (), "modelRevision 'main', and the manifest has"),
         (model("a", options={"steps": 4}), [ONE], (), "with option steps None"),
+        (model("a", options={"say": "a " * 99 + "new"}), [LONG_OPTION], (), "a a new'. Profile"),
         (model("b"), [ONE], (), "has a stage a, which the manifest lacks"),
         (model("a"), [ONE], ["--load=voice"], "is a profile of the load text, not voice"),
         (model("a"), [ONE], ["--load=text", "--load=voice"], "no profile is of the load voice"),

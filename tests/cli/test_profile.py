@@ -74,6 +74,13 @@ def test_a_stage_is_replayed_on_what_the_one_before_it_gave(manifest, tmp_path):
     )
 
 
+def test_a_recording_whose_requests_all_fail_is_given_up_with_their_error(manifest, tmp_path):
+    (prompts := tmp_path / "prompts.txt").write_text("fail")
+    command = ("profile", manifest, "--load=voice", f"--prompts={prompts}", "-o", tmp_path / "p")
+    last_line = omnistage(*command, exit_code=1).stderr.splitlines()[-1]
+    assert re.search("3 voice requests failed: .*this prompt fails", last_line)
+
+
 def test_a_stage_that_cannot_load_is_named_and_nothing_is_written(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     (file := tmp_path / "m.yaml").write_text(

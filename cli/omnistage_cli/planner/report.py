@@ -1,6 +1,6 @@
 """Explains a plan: its predicted percentiles, cost and bottleneck, and why the runners-up lost."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -14,6 +14,8 @@ from omnistage_cli.planner.search import RUNNERS_UP, Candidate, Planner
 from omnistage_cli.planner.simulation import simulate
 
 PERCENTILES = (50, 95, 99)
+ENOUGH_REQUESTS = 40
+"""A sample of this size has one of the slowest 5% seven times in eight."""
 
 
 class Record(msgspec.Struct, frozen=True, rename="camel"):
@@ -51,6 +53,7 @@ class Report(Record, frozen=True):
     percentiles: dict[RequestType, dict[Metric, dict[str, float]]]
     runners_up: list[RunnerUp]
     unvisited: list[str]
+    warnings: list[str]
 
 
 def describe(deployment: Deployment, *, counts: bool = True) -> str:
@@ -111,7 +114,19 @@ def explain(planner: Planner, candidates: Sequence[Candidate], prediction: Predi
         percentiles=percentiles(prediction),
         runners_up=[_runner_up(planner, best, each) for each in others],
         unvisited=[name for name in measurements.graph if name not in measurements.stages],
+        warnings=list(_small_samples(planner)),
     )
+
+
+def _small_samples(planner: Planner) -> Iterator[str]:
+    """The slowest few prompts decide a percentile. Images and videos cost the same for any."""
+    for load, profile in planner.measurements.by_load.items():
+        count = min(len(stage.traces) for stage in profile.stages.values())
+        if count < ENOUGH_REQUESTS and load not in (RequestType.IMAGE, RequestType.VIDEO):
+            yield (
+                f"Only {count} {load} requests were profiled, which may lack your slowest. "
+                f"Profile {ENOUGH_REQUESTS} or more."
+            )
 
 
 def _busiest_stage(planner: Planner, deployment: Deployment) -> str:
@@ -169,6 +184,7 @@ def as_lines(report: Report, demand: Demand, unit: str) -> list[str]:
             for each in report.units
         ),
         *(f"No load visits {name}, so it scales to zero." for name in report.unvisited),
+        *report.warnings,
         "",
         f"{f'Predicted, {report.attainment:.1%} good':<26}"
         + "".join(f"{name:>11}" for name in (*(f"p{q}" for q in PERCENTILES), "limit")),

@@ -24,7 +24,10 @@ from omnistage_cli.printing import as_yaml
 from omnistage_cli.profiling.format import CPU, Load, ProfileError
 from omnistage_cli.profiling.recording import read_recording
 
-DEFAULT_REQUESTS, DEFAULT_TURNS, DEFAULT_SYSTEM_TOKENS = 14, 5, 2000
+DEFAULT_TURNS, DEFAULT_SYSTEM_TOKENS = 5, 2000
+LEAST_REQUESTS, MOST_REQUESTS = 14, 60
+"""The bounds of the default. The slowest few prompts decide a 95th percentile, and a small sample
+often has none of them."""
 
 
 def profile(
@@ -72,8 +75,11 @@ def profile(
         int | None, typer.Option(min=0, help="A conversation's system prompt. Default: 2000.")
     ] = None,
     requests: Annotated[
-        int, typer.Option(min=1, help="The number of different requests to record.")
-    ] = DEFAULT_REQUESTS,
+        int | None,
+        typer.Option(
+            min=1, help="How many to record. Default: one for each prompt, from 14 to 60."
+        ),
+    ] = None,
     seconds: Annotated[float, positive_option("The least time at each concurrency.")] = 5,
     image: Annotated[
         str | None, typer.Option(help="For --pool, the image in place of the chart's.")
@@ -104,6 +110,8 @@ def profile(
         available = 64 if found.resource_name or found.device_class_name else 0
     else:
         available = _local_accelerators(chosen, as_pool, cpu=cpu)
+    texts = inputs.read_prompts(prompts) if prompts else []
+    requests = requests or min(max(len(set(texts)), LEAST_REQUESTS), MOST_REQUESTS)
     order = run.make_order(
         chosen,
         names,
@@ -111,7 +119,7 @@ def profile(
         available,
         local=not pool,
         load=measured,
-        prompts=inputs.read_prompts(prompts) if prompts else [],
+        prompts=_spread(texts, requests),
         audio=audio.read_bytes() if audio else None,
         audio_format=audio.suffix[1:] if audio else "",
         requests=math.ceil(requests / measured.turns) * measured.turns,
@@ -127,6 +135,12 @@ def profile(
         _write(recording, msgspec.msgpack.encode(outcome.recording))
     _write(output, as_yaml([msgspec.to_builtins(outcome.profile)]).encode())
     typer.echo(f"wrote {output}", err=True)
+
+
+def _spread(prompts: list[str], count: int) -> list[str]:
+    """Moves an even sample to the front, as the file may be sorted by length or by topic."""
+    sample = {number * len(prompts) // count for number in range(count)}
+    return [prompts[index] for index in sorted(range(len(prompts)), key=lambda n: n not in sample)]
 
 
 def _load(

@@ -78,7 +78,11 @@ class Subject(Record, frozen=True, kw_only=True):
         }
         for name, (had, has) in pairs.items():
             if had != has:
-                return f"{name} {had!r:.100}, and the manifest has {has!r:.100}"
+                before, now = repr(had), repr(has)
+                same = next((n for n, c in enumerate(before) if c != now[n : n + 1]), len(before))
+                if start := max(0, same - 60):
+                    before, now = f"…{before[start:]}", f"…{now[start:]}"
+                return f"{name} {before:.100}, and the manifest has {now:.100}"
         return None
 
 
