@@ -1,9 +1,9 @@
 """Compares the cost of scaling by stage with that of the best whole-model deployment.
 
-    cd benchmarks/data/profiles && export PYTHONPATH=../../..
-    python -m benchmarks.autoscaling qwen3.yaml qwen3-text.profile.yaml qwen3-voice.profile.yaml
-    python -m benchmarks.autoscaling flux.yaml flux-4-steps.profile.yaml \\
-        --price h200=4.5 l4=0.8 --scale h200 l4 8 22Gi
+    P=benchmarks/data/profiles
+    python -m benchmarks.autoscaling $P/qwen3.yaml $P/qwen3-{text,voice}.profile.yaml
+    python -m benchmarks.autoscaling $P/flux.yaml $P/flux-4-steps.profile.yaml \\
+        --price h200=4.5 l4=0.8 --scale h200 l4 4 22Gi
 
 The profiles are of one or two loads. With two, the mix shifts from the first to the second.
 """

@@ -125,7 +125,7 @@ def _small_samples(planner: Planner) -> Iterator[str]:
         if count < ENOUGH_REQUESTS and load not in (RequestType.IMAGE, RequestType.VIDEO):
             yield (
                 f"Only {count} {load} requests were profiled, which may lack your slowest. "
-                f"Profile {ENOUGH_REQUESTS} or more."
+                f"Profile {ENOUGH_REQUESTS} or more different ones."
             )
 
 
