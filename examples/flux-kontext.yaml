@@ -1,6 +1,5 @@
 # FLUX.1 Kontext, which edits an image by instruction under /v1/images/edits, and also generates.
 # Requests default to the makers' settings: 28 steps and a guidance_scale of 2.5.
-# This example has never been served (docs/support.md).
 apiVersion: omnistage.dev/v1alpha1
 kind: OmniModel
 metadata:

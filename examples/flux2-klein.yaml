@@ -1,6 +1,5 @@
 # FLUX.2-klein 4B, which generates, and edits by instruction with up to ten input images.
 # Requests default to the makers' settings: 1024x1024 and 4 steps.
-# This example has never been served (docs/support.md).
 apiVersion: omnistage.dev/v1alpha1
 kind: OmniModel
 metadata:

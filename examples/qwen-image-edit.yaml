@@ -1,6 +1,5 @@
 # Qwen-Image-Edit, which edits or combines images by instruction under /v1/images/edits.
 # Requests default to the makers' settings: 40 steps and a true_cfg_scale of 4.
-# This example has never been served (docs/support.md).
 apiVersion: omnistage.dev/v1alpha1
 kind: OmniModel
 metadata:

@@ -1,6 +1,5 @@
 # Wan 2.2 I2V-A14B, which animates the `input_reference` of a job under /v1/videos.
 # Requests default to the image's shape at the area of 1280x720, 81 frames and 40 steps.
-# This example has never been served (docs/support.md).
 apiVersion: omnistage.dev/v1alpha1
 kind: OmniModel
 metadata:

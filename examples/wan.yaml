@@ -2,8 +2,7 @@
 # Requests default to Wan's own negative prompt, and to the settings of the checkpoint:
 #   Wan2.2-TI2V-5B     1280x704, 121 frames at 24 a second, 50 steps, guidance 5
 #   Wan2.2-T2V-A14B    1280x720, 81 frames at 16 a second, 40 steps, guidance 4 and then 3
-# This example has never been served (docs/support.md). Each of its pools needs an image for its
-# hardware (docs/install.md).
+# Each of its pools needs an image for its hardware (docs/install.md).
 apiVersion: omnistage.dev/v1alpha1
 kind: OmniModel
 metadata:

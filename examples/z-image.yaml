@@ -1,6 +1,5 @@
 # Z-Image-Turbo, with an 8 GB text encoder and a 12 GB denoiser.
 # Requests default to the makers' settings: 1024x1024, 8 steps and no guidance.
-# This example has never been served (docs/support.md).
 apiVersion: omnistage.dev/v1alpha1
 kind: OmniModel
 metadata:

@@ -74,8 +74,8 @@ spec:
             - stages
             properties:
               model:
-                description: 'The default checkpoint for all stages: a Hugging Face model id, or a path
-                  in the pod.'
+                description: 'The default checkpoint for all stages: a Hugging Face model id, a path in
+                  the pod, or an `s3://`, `gs://`, `az://` or `oci://` URL.'
                 type: string
                 minLength: 1
                 maxLength: 1024

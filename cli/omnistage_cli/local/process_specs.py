@@ -32,7 +32,7 @@ MASTER = "master"
 _CLUSTER_ONLY = re.compile(
     r"""(stages\[\w[\w-]*\]\.)?(image|podTemplate)
     | stages\[.*\]\.(pools|poolOverrides|resources|maxDisrupted|autoscaling)
-    | master\.(replicas|service|podTemplate)
+    | master\.(replicas|service|route|podTemplate)
     | network\.allowFrom | rollout | readinessRequest | suspend""",
     re.VERBOSE,
 )

@@ -240,7 +240,8 @@ class OmniModelSpec(Shape):
     """The model's stages, and how they are served."""
 
     model: Text | None = None
-    """The default checkpoint for all stages: a Hugging Face model id, or a path in the pod."""
+    """The default checkpoint for all stages: a Hugging Face model id, a path in the pod, or an
+    `s3://`, `gs://`, `az://` or `oci://` URL."""
     model_revision: Text | None = None
     """The branch, tag or commit of `model` on the Hugging Face Hub."""
     served_model_names: list[Text] = Field([])

@@ -4,6 +4,7 @@ import asyncio
 import io
 import re
 
+import av
 import numpy as np
 import pytest
 from PIL import Image
@@ -84,3 +85,27 @@ async def test_stop_cancels_a_video_and_a_finished_one_can_be_saved(page, files)
     await submit(page, "a fog")
     name, content = await saved(page)
     assert (name, content[4:8]) == ("video.mp4", b"ftyp")
+
+
+async def test_a_picture_is_a_videos_first_frame(page):
+    Image.new("RGB", (32, 16), "red").save(picture := io.BytesIO(), "PNG")
+    await button(page, "Video").click()
+    await choose_file(page, "first.png", picture.getvalue())
+    await submit(page, "it moves")
+    _, content = await saved(page)
+    with av.open(io.BytesIO(content)) as video:
+        assert next(video.decode(video=0)).to_image().size == (32, 16)
+
+
+async def test_a_model_that_only_edits_is_offered_for_drawing(page):
+    async def only_edits(route):
+        listed = await (await route.fetch()).json()
+        listed["data"][0]["abilities"] = ["image-edit"]
+        await route.fulfill(json=listed)
+
+    await page.route("**/v1/models", only_edits)
+    await page.reload()
+    await expect(page.get_by_label("Your message")).to_have_attribute(
+        "placeholder", "Describe a picture."
+    )
+    await expect(button(page, "Add a picture")).to_be_visible()

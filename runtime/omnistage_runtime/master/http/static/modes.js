@@ -18,7 +18,7 @@ export const MODES = [
   SPEAK,
   TRANSCRIBE,
   { name: "Draw", needs: "image", run: generateImage, hint: "Describe a picture.", picture: "image-edit" },
-  { name: "Video", needs: "video", run: generateVideo, hint: "Describe a scene." },
+  { name: "Video", needs: "video", run: generateVideo, hint: "Describe a scene.", picture: "video" },
 ];
 
 /** Returns the answer's `finish_reason`. */
@@ -67,13 +67,14 @@ async function generateImage(exchange, { text: prompt, picture: image }) {
   exchange.answer.showPicture(new Blob([fromBase64(data[0].b64_json)], { type: "image/png" }), prompt);
 }
 
-async function generateVideo(exchange, { text: prompt }) {
+async function generateVideo(exchange, { text: prompt, picture }) {
   const { answer, signal } = exchange;
   // After Stop, a response that is on its way is still read, for the id of the job to cancel.
   // If the master is holding the request instead, aborting it makes the master drop the job.
   const creating = new AbortController();
   signal.addEventListener("abort", () => setTimeout(() => creating.abort(), VIDEO_POLL_MS));
-  let job = await readJson(await request("v1/videos", form({ prompt }), { signal: creating.signal }));
+  const body = form({ prompt, ...(picture && { input_reference: picture }) });
+  let job = await readJson(await request("v1/videos", body, { signal: creating.signal }));
   const path = `v1/videos/${encodeURIComponent(job.id)}`;
   const cancel = () => request(path, undefined, { method: "DELETE", keepalive: true }).catch(() => {});
   if (signal.aborted) return cancel();

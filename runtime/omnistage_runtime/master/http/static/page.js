@@ -47,7 +47,7 @@ function showModel({ id, abilities, stages }) {
   $("model").textContent = id;
   document.title = `${id} · omnistage`;
   showStages(stages);
-  const modes = MODES.filter(({ needs }) => can(needs));
+  const modes = MODES.filter(({ needs, picture }) => can(needs) || can(picture)); // some models only edit
   if (modes.map(({ name }) => name).join("") !== $("modes").textContent) {
     $("modes").replaceChildren(...modes.map((each) => element("button", { onclick: () => choose(each) }, each.name)));
   }
