@@ -1,4 +1,4 @@
-# docker build -f docker/operator.Dockerfile -t omnistage-operator:0.1.0 .
+# docker build -f docker/operator.Dockerfile -t omnistage-operator:0.2.0 .
 
 # Any image with python3 (3.11 or newer) and pip.
 ARG BASE=python:3.11-slim

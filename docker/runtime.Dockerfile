@@ -1,4 +1,4 @@
-# docker build -f docker/runtime.Dockerfile --build-arg FOR=cuda -t omnistage-runtime:0.1.0-cuda .
+# docker build -f docker/runtime.Dockerfile --build-arg FOR=cuda -t omnistage-runtime:0.2.0-cuda .
 
 # The target hardware: cpu, cuda, cuda12 or ascend.
 ARG FOR=cpu

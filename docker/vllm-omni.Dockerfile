@@ -1,4 +1,4 @@
-# docker build -f docker/vllm-omni.Dockerfile -t omnistage-vllm-omni:0.1.0-cuda .
+# docker build -f docker/vllm-omni.Dockerfile -t omnistage-vllm-omni:0.2.0-cuda .
 
 # The target hardware: cuda or ascend.
 ARG FOR=cuda

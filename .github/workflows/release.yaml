@@ -1,4 +1,4 @@
-# A tag such as v0.1.0 publishes the images and the chart to the owner's packages on GitHub, and
+# A tag such as v0.2.0 publishes the images and the chart to the owner's packages on GitHub, and
 # makes a release with the wheel, the chart and the schema.
 name: Release
 

@@ -1,8 +1,8 @@
 images:
   # Full image references, with registry and tag. Build both from the Dockerfiles in docker/.
-  operator: omnistage-operator:0.1.0
+  operator: omnistage-operator:0.2.0
   # The image of masters and replicas, unless a model, a pool or a stage sets another.
-  runtime: omnistage-runtime:0.1.0
+  runtime: omnistage-runtime:0.2.0
   # The runtime image built for CUDA. Every pool of NVIDIA GPUs below runs it, unless it names
   # another. nvidiaVllm is the same for the engines vllm and vllm-omni.
   nvidia: ""

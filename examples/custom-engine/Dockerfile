@@ -1,4 +1,4 @@
-ARG BASE=omnistage-runtime:0.1.0
+ARG BASE=omnistage-runtime:0.2.0
 FROM ${BASE}
 COPY shout.py /engines/
 ENV PYTHONPATH=/engines

@@ -13,4 +13,4 @@ spec:
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
   images:
-    default: registry.example.com/omnistage-runtime:0.1.0-cuda
+    default: registry.example.com/omnistage-runtime:0.2.0-cuda
