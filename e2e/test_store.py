@@ -38,7 +38,9 @@ def test_a_voice_speaks_through_another_master_after_every_pod_is_replaced(
     for_weights = [{"name": "AWS_SECRET_ACCESS_KEY", "value": "another-account"}]
     spec = {"store": in_bucket, "env": for_weights, "master": ONE_MASTER}
     models.append(apply(omnimodel(MIMIC, name="bucket", **spec)))
-    bucket.put("first", b"A new server takes many seconds over its first write.")
+    # SeaweedFS stalls writes for its first 15 s, but only once a write has created a volume.
+    for key in ("creates-a-volume", "waits-for-the-warm-up"):
+        bucket.put(key, b"data")
 
     for model in models:
         voices = model.wait_until_ready().client.audio.voices
