@@ -15,10 +15,10 @@ run() {
   workflows) actionlint && shellcheck docker/*.sh scripts/*.sh ;;
   unit)
     pytest -n 4 --dist loadgroup tests \
-      --ignore=tests/{checkpoints,clients,kernels,models,packaging,vllm}
+      --ignore=tests/{checkpoints,clients,kernels,models,packaging,speech,vllm}
     ;;
   clients) pytest --durations=5 tests/clients ;;
-  models) pytest --durations=5 tests/models ;;
+  models) pytest --durations=5 tests/speech && pytest --durations=5 tests/models ;;
   checkpoints) pytest --durations=5 tests/checkpoints ;;
   kernels) TRITON_INTERPRET=1 pytest -n 2 tests/kernels ;;
   packaging) pytest -n 2 --dist loadfile --durations=5 tests/packaging ;;
