@@ -48,6 +48,7 @@ from omnistage_runtime.master.http.hints import (
     reported_names,
 )
 from omnistage_runtime.master.http.keys import presented_key
+from omnistage_runtime.master.http.packed_size import packed_bytes
 from omnistage_runtime.master.http.timeline import RequestTimeline
 from omnistage_runtime.master.http.voice_dispatch import launch_in_voice
 from omnistage_runtime.master.http.voice_library import VoiceLibrary, may_clone
@@ -272,7 +273,7 @@ class RequestContext:
 
     @asynccontextmanager
     async def _launch(self, request: InferenceRequest) -> AsyncIterator[ResponseStream]:
-        size = STREAM_BYTES + _packed_bytes(request, lambda: self.graph)
+        size = STREAM_BYTES + packed_bytes(request, lambda: self.graph)
         self.memory.grow(size)
         try:
             async with self.master.dispatcher.open(request) as stream:
@@ -373,24 +374,6 @@ class RequestContext:
     def timeline(self) -> bytes:
         """Returns the stages' timings as JSON, or nothing if the client did not request them."""
         return self._timeline.encode() if self._timeline and self.stream else b""
-
-
-def _packed_bytes(request: InferenceRequest, graph: Callable[[], Sequence[Stage]]) -> int:
-    """Returns the size of the copies of a request's media that are made to send it to stages."""
-    size = 0
-    for chunk in request.inputs:
-        size += 0 if chunk.audio is None else chunk.audio.samples.nbytes
-        size += 0 if chunk.image is None else chunk.image.nbytes
-        size += 0 if chunk.video is None else chunk.video.frames.nbytes
-    history = {"audio": 0, "image": 0, "video": 0}
-    for message in request.messages:
-        for part in message["content"] if isinstance(message.get("content"), list) else ():
-            history["audio"] += part["audio"].samples.nbytes if part.get("audio") else 0
-            history["image"] += part["image"].nbytes if "image" in part else 0
-            history["video"] += part["video"].frames.nbytes if "video" in part else 0
-    for kind, total in history.items():
-        size += total and total * sum(kind in stage.takes for stage in graph())
-    return size
 
 
 def new_id() -> str:
